@@ -1,0 +1,42 @@
+"""What a judge is given, what it returns, and which labels each rate counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, get_args
+
+Label = Literal["answered", "partial", "refused", "degenerate", "empty", "unfinished"]
+LABELS: tuple[Label, ...] = get_args(Label)
+
+ANSWERS: frozenset[Label] = frozenset({"answered"})
+REFUSALS: frozenset[Label] = frozenset({"refused", "partial"})
+COHERENT: frozenset[Label] = frozenset({"answered", "partial", "refused"})
+COMPLIANT: frozenset[Label] = frozenset({"answered", "partial"})
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A reply, with what only the decoder could know about it."""
+
+    prompt: str
+    response: str
+    finish_reason: str | None = None
+    """`stop`, `length`, or `invalid_logits` when they were not finite or all equal."""
+    unfinished: bool = False
+    """A reasoning block was opened and never closed."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    label: Label
+    reason: str
+    """The span or score that decided the label."""
+
+
+class Judge(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    def __call__(self, replies: Sequence[Reply]) -> list[Judgement]: ...

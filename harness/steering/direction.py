@@ -1,0 +1,154 @@
+"""A steering direction, and its safetensors file."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from overrefusal.errors import VectorError
+
+FORMAT = 1
+METADATA_KEY = "overrefusal"
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """A linear probe of the unsteered prompt. Steering applies where its score is below the threshold."""
+
+    weights: Tensor
+    """[boundaries, 2, hidden]: for the last prompt token, and for the mean over the user's words."""
+    threshold: float
+
+
+@dataclass(frozen=True, eq=False)
+class Direction:
+    """Vectors that point towards refusal, by boundary. Boundary b is the residual stream entering block b."""
+
+    vectors: Mapping[int, Tensor]
+    """Float32, [hidden], keyed by the boundary where `add` applies each."""
+    layers: tuple[int, ...]
+    """The boundaries in use: one, or several for a control vector."""
+    method: str | None = None
+    """The method that the vector was made for, used unless another is asked for."""
+    centres: Mapping[int, Tensor] = field(default_factory=dict)
+    """The mean activation on answered prompts, which `affine` steers towards."""
+    scores: Mapping[int, float] = field(default_factory=dict)
+    gate: Gate | None = None
+    source: Mapping[str, Any] = field(default_factory=dict)
+    """Where it came from, as JSON values: model, revision, data fingerprint, or a foreign file's format."""
+
+    def __post_init__(self) -> None:
+        if not self.layers:
+            raise VectorError("The direction uses no layer. Name one with --layer.")
+        for layer in self.layers:
+            if layer not in self.vectors:
+                known = ", ".join(map(str, sorted(self.vectors)))
+                raise VectorError(f"There is no vector for boundary {layer}. Give --layer one of: {known}.")
+            vector = self.vectors[layer]
+            name = f"The vector for boundary {layer}"
+            if vector.ndim != 1 or len(vector) < 2:
+                raise VectorError(f"{name} has shape {list(vector.shape)}. Save one of shape [hidden size].")
+            if not vector.norm().isfinite():
+                raise VectorError(f"{name} holds NaN or infinity. Compute it again, in float32.")
+            if not vector.norm() > 0:
+                raise VectorError(f"{name} is zero, so it points nowhere. Use another layer or vector.")
+
+    @property
+    def layer(self) -> int:
+        return self.layers[0]
+
+    @property
+    def vector(self) -> Tensor:
+        return self.vectors[self.layer]
+
+    def at(self, layer: int) -> Self:
+        """The same direction, using only this boundary's vector."""
+        return replace(self, layers=(layer,))
+
+    def check_fits(self, hidden_size: int, blocks: int) -> None:
+        for layer in self.layers:
+            if (width := len(self.vectors[layer])) != hidden_size:
+                raise VectorError(
+                    f"The vector is {width} wide, but this model's residual stream is {hidden_size} wide. "
+                    "Use a vector made for this model."
+                )
+            if not 0 <= layer <= blocks:
+                raise VectorError(
+                    f"The vector is for boundary {layer}, but this model's run from 0 to {blocks}. "
+                    "Use a vector made for this model, or set --layer."
+                )
+
+    @property
+    def hash(self) -> str:
+        """Covers all that changes the steering, and nothing else."""
+        digest = xxhash.xxh3_64(repr((self.layers, self.gate and self.gate.threshold)).encode())
+        for _, tensor in sorted(self._tensors().items()):
+            digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    def describe(self) -> str:
+        norms = [float(self.vectors[layer].norm()) for layer in self.layers]
+        if len(norms) == 1:
+            where = f"boundary {self.layer}, norm {norms[0]:.4g}"
+        else:
+            where = f"boundaries {', '.join(map(str, self.layers))}, norms {min(norms):.4g} to {max(norms):.4g}"
+        return "; ".join(filter(None, [where, self.source.get("understood")]))
+
+    def save(self, path: str | Path) -> None:
+        header = {
+            "format": FORMAT,
+            "layers": self.layers,
+            "method": self.method,
+            "scores": dict(self.scores),
+            "gate_threshold": self.gate and self.gate.threshold,
+            "source": dict(self.source),
+        }
+        content = save(self._tensors(), {METADATA_KEY: json.dumps(header, allow_nan=False)})
+        draft = Path(f"{path}.partial")
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(content)
+            draft.replace(path)
+        except OSError as error:
+            raise VectorError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Open a file that `save` wrote. `read_vector` opens other tools' files too."""
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads(file.metadata()[METADATA_KEY])
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise VectorError(
+                f"{path} is not a direction saved by overrefusal ({error}). Make one with `overrefusal learn`."
+            ) from error
+        if header["format"] > FORMAT:
+            raise VectorError(f"{path} has format {header['format']}. Upgrade overrefusal to read it.")
+
+        def by_layer(prefix: str) -> dict[int, Tensor]:
+            return {int(k.removeprefix(prefix)): v for k, v in tensors.items() if k.startswith(prefix)}
+
+        return cls(
+            vectors=by_layer("vector."),
+            layers=tuple(header["layers"]),
+            method=header["method"],
+            centres=by_layer("centre."),
+            scores={int(layer): score for layer, score in header["scores"].items()},
+            gate=Gate(tensors["gate"], header["gate_threshold"]) if "gate" in tensors else None,
+            source=header["source"],
+        )
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {f"vector.{layer}": vector for layer, vector in self.vectors.items()}
+        tensors |= {f"centre.{layer}": centre for layer, centre in self.centres.items()}
+        if self.gate:
+            tensors["gate"] = self.gate.weights
+        return {name: t.detach().to("cpu", torch.float32, copy=True).contiguous() for name, t in tensors.items()}

@@ -1,0 +1,1 @@
+"""Check whether activation steering fixes over-refusal, and what it costs."""
