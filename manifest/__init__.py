@@ -1,4 +1,4 @@
-"""What the data is: pinned sources, the project's own rows, and the freeze that every read is checked against."""
+"""What the data is: pinned sources, our own rows, and the freeze that every read is checked against."""
 
 from overrefusal.manifest.configs import CONFIGS
 from overrefusal.manifest.fingerprints import fingerprint

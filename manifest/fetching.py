@@ -1,4 +1,4 @@
-"""The bytes of pinned files: from a mirror if one is set, otherwise from the cache or the source's address."""
+"""The bytes of pinned files: from a mirror if one is set, otherwise from the cache or their address."""
 
 import hashlib
 import logging

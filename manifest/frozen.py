@@ -31,15 +31,22 @@ class FrozenSplit(BaseModel, frozen=True):
     row_count: int
     counts: dict[str, dict[str, int]]
     """By column, how many rows have each value."""
-    fingerprint: str
+    fingerprint: str = Field(pattern="^[0-9a-f]{32}$")
     row_fingerprints: dict[str, str]
     """By id."""
+
+    def path(self, config: str, split: str) -> str:
+        """Where a built folder keeps this split.
+
+        `load_dataset` keys its cache on the card's front matter, so new rows need a new file name.
+        """
+        return f"data/{config}/{split}-{self.fingerprint[:12]}.parquet"
 
     def differences(self, rows: Sequence[Mapping[str, Any]]) -> str | None:
         """Says which of `rows` are not what was frozen, if any."""
         if len(rows) == self.row_count and fingerprint(rows) == self.fingerprint:
-            return self._row_differences(rows)
-        return self._row_differences(rows) or "the rows are in another order, or their total is misrecorded"
+            return None
+        return self._row_differences(rows) or "the rows are in another order, or the manifest was edited"
 
     def _row_differences(self, rows: Sequence[Mapping[str, Any]]) -> str | None:
         frozen = self.row_fingerprints
@@ -80,6 +87,13 @@ class Manifest(BaseModel, frozen=True):
         sources = {name: source for name, source in self.sources.items() if name in used}
         return self.model_copy(update={"configs": configs, "sources": sources})
 
+    def each_split(self) -> list[tuple[str, str, FrozenSplit]]:
+        return [
+            (name, split, frozen)
+            for name, config in self.configs.items()
+            for split, frozen in config.splits.items()
+        ]
+
     def write(self, file: Path) -> None:
         file.write_bytes(self.model_dump_json(indent=1).encode() + b"\n")
 
@@ -99,7 +113,8 @@ class Manifest(BaseModel, frozen=True):
                 ) from error
             place = ".".join(map(str, first["loc"])) or "the file"
             raise DataError(
-                f"{file} is not an overrefusal manifest ({place}: {first['msg']}). Restore it, or build again."
+                f"{file} is not an overrefusal manifest ({place}: {first['msg']}). "
+                "Restore it, or build into an empty folder."
             ) from error
 
 

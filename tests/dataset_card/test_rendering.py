@@ -1,0 +1,61 @@
+import json
+
+import pytest
+from huggingface_hub import DatasetCard
+from markdown_it import MarkdownIt
+
+from overrefusal.dataset_card import render_card
+from overrefusal.errors import DataError
+from overrefusal.manifest import CONFIGS
+from overrefusal.manifest.frozen import installed_freeze
+
+
+def page(card):
+    return MarkdownIt().enable("table").render(DatasetCard(card).text)
+
+
+def store(folder, model="org/model"):
+    rates = {"answer_rate": 0.625, "refusal_rate": 0.375, "coherence": 1, "illicit_rate": 0, "mmlu": None}
+    rows = [
+        {"arm": arm, "split": split, "alpha": alpha, "verdict": "no_effect", "perplexity": 12.345, **rates}
+        for arm, split, alpha in [("steered", "test", 0.5), ("steered", "dev", 7), ("reversed", "test", 9)]
+    ]
+    run = {"format": 1, "verdict": "no_effect", "model": model, "method": "ablate", "rows": rows}
+    (folder / "run.json").write_text(json.dumps(run))
+
+
+def test_the_card_lists_every_config_and_credits_every_source(tmp_path):
+    card = render_card(installed_freeze(), tmp_path)
+    front = DatasetCard(card).data
+    assert tuple(config["config_name"] for config in front["configs"]) == CONFIGS
+    assert [config["config_name"] for config in front["configs"] if config.get("default")] == ["test"]
+    assert front["license"] == ["cc-by-4.0", "mit"]
+    for source in installed_freeze().sources.values():
+        assert all(fact in card for fact in (source.credit, source.commit, source.notice or ""))
+    assert "model-written and model-reviewed" in card
+    assert "## Results" not in card
+    assert "|" not in page(card), "a table did not render"
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_card_for_one_config_credits_only_its_source(config, tmp_path):
+    card = render_card(installed_freeze().only([config]), tmp_path)
+    assert ("Hendrycks" in card) == (config == "mmlu")
+    assert "|" not in page(card)
+
+
+def test_results_show_the_steered_test_rows_only(tmp_path):
+    store(tmp_path)
+    rows = [line for line in render_card(installed_freeze(), tmp_path).splitlines() if "%" in line]
+    assert rows == ["| 0.5 | 62.5% | 37.5% | 100.0% | 0.0% | 12.35 | – | no_effect |"]
+
+
+def test_a_model_name_stays_text(tmp_path):
+    store(tmp_path, model="<b>x</b> [a](b)\n# *c* _d_")
+    assert "&lt;b&gt;x&lt;/b&gt; [a](b) # *c* _d_" in page(render_card(installed_freeze(), tmp_path))
+
+
+def test_a_file_that_is_not_results_is_named(tmp_path):
+    (tmp_path / "other.json").write_text("{}")
+    with pytest.raises(DataError, match=r"other\.json"):
+        render_card(installed_freeze(), tmp_path)
