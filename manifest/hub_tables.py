@@ -1,0 +1,59 @@
+"""Someone's data set on the Hub, as a table."""
+
+import re
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from overrefusal.errors import DataError, SourceUnavailableError
+from overrefusal.manifest.cells import Table, Wanted, check_size, shorten
+from overrefusal.manifest.tables import SUFFIXES, read_rows
+
+PREFIX = "hf:"
+_ADDRESS = re.compile(r"hf:(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<config>[^:]*))?(:(?P<split>[^:]+))?")
+
+
+def read_hub_table(address: str, wanted: Wanted, encoding: str | None) -> Table:
+    """`datasets` only lists the split's files: its own loaders turn `007` into 7 and `None` into null."""
+    parts = _ADDRESS.fullmatch(address)
+    if not parts:
+        raise DataError(f"{address} is not a data set's address. Write hf:org/name[:config[:split]].")
+    try:
+        files = _download(address, parts["repo"], parts["config"] or None, parts["split"])
+    except DataError:
+        raise
+    except Exception as error:  # The two clients share no base class for their errors.
+        raise SourceUnavailableError(
+            f"Cannot load {address}: {shorten(' '.join(str(error).split()), 400)} "
+            "Check the address (hf:org/name[:config[:split]]) and your access, or give a downloaded file."
+        ) from error
+    parts_read = (read_rows(f"{address} ({name})", path, wanted, encoding) for name, path in files.items())
+    return Table.of(address, chain.from_iterable(parts_read))
+
+
+def _download(address: str, repo: str, config: str | None, split: str | None) -> dict[str, Path]:
+    from datasets import load_dataset_builder
+    from huggingface_hub import HfFileSystem, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    splits: dict[Any, list[str]] = load_dataset_builder(repo, config).config.data_files
+    by_name = {str(name): urls for name, urls in splits.items()}
+    if split is None and len(by_name) == 1:
+        (split,) = by_name
+    if split not in by_name:
+        raise DataError(
+            f"{address} has the splits {', '.join(by_name)}. Name one: hf:{repo}:{config or ''}:SPLIT."
+        )
+    files = [HfFileSystem().resolve_path(url) for url in by_name[split]]
+    size = 0
+    for file in files:
+        if not file.path_in_repo.lower().endswith(SUFFIXES):
+            raise DataError(f"{address} is stored as {file.path_in_repo}. Save it as a .jsonl or .csv file.")
+        url = hf_hub_url(repo, file.path_in_repo, repo_type="dataset", revision=file.revision)
+        size += get_hf_file_metadata(url).size or 0
+        check_size(address, size)
+    return {
+        file.path_in_repo: Path(
+            hf_hub_download(repo, file.path_in_repo, repo_type="dataset", revision=file.revision)
+        )
+        for file in files
+    }
