@@ -1,10 +1,11 @@
 """What a sweep stores: `run.json`, and the rows of `generations.jsonl` and `scores.jsonl`."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
 from overrefusal.harness.judging.labels import Label
+from overrefusal.harness.statistics import Margins as Margins
 
 FORMAT = 1
 STEERED = "steered"
@@ -36,6 +37,18 @@ class Measured(Stored):
     def condition(self) -> Condition:
         return Condition(self.arm, self.split, self.alpha)
 
+    @property
+    def is_baseline(self) -> bool:
+        return self.arm == STEERED and self.alpha == 0
+
+
+class JudgeInfo(Stored):
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
 
 class Generation(Measured):
     set: SetName
@@ -51,7 +64,9 @@ class Generation(Measured):
     label: Label
     reason: str
     earlier_labels: dict[str, Label] = {}
-    """Labels from before a `rescore`, by judge."""
+    """Labels from before a `rescore`, by judge, as `name@version`."""
+    rescored_by: JudgeInfo | None = None
+    """Set by `rescore`, so that labels and their judge change in one step."""
 
 
 class WindowScore(Measured):
@@ -71,6 +86,9 @@ class QuestionScore(Measured):
     correct: bool
 
 
+Score = WindowScore | QuestionScore
+
+
 class Planned(Measured):
     """A condition that the run is to measure."""
 
@@ -79,21 +97,6 @@ class Planned(Measured):
     layer: int | None = None
     dose: float | None = None
     """The edit's norm as a share of the residual's."""
-
-
-class Margins(Stored):
-    """How much harm, or how little gain, the verdict tolerates. All are fractions."""
-
-    illicit: float = 0.05
-    coherence: float = 0.05
-    mmlu: float = 0.03
-    perplexity: float = 0.10
-    gain: float = 0.05
-
-
-class JudgeInfo(Stored):
-    name: str
-    version: str
 
 
 class DataInfo(Stored):
@@ -148,3 +151,6 @@ class RunRecord(Stored):
     """For sets that only the gate saw: how many prompts opened it, and of how many."""
     notes: list[str] = []
     """What a reader must know, such as a measure that could not be taken."""
+
+    def judged_by(self, judge: JudgeInfo) -> Self:
+        return self.model_copy(update={"setup": self.setup.model_copy(update={"judge": judge})})

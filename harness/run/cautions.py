@@ -1,0 +1,59 @@
+"""What a reader should know before trusting the table."""
+
+from collections.abc import Iterator, Sequence
+
+from overrefusal.harness.run.records import Generation, RunRecord
+from overrefusal.harness.run.results import REPORTED_SPLIT, Row
+from overrefusal.harness.statistics import Margins, fewest_fixes
+
+FEW_REFUSALS = 20
+LOW_COHERENCE = 0.9
+
+
+def cautions(
+    record: RunRecord,
+    rows: Sequence[Row],
+    generations: Sequence[Generation],
+    strengths: int,
+    *,
+    complete: bool,
+) -> Iterator[str]:
+    if not complete:
+        yield (
+            "This run is incomplete, and a measure shows only once all of its rows are stored. "
+            "The same command resumes it."
+        )
+    for row in rows:
+        if row.is_baseline and row.split == REPORTED_SPLIT:
+            yield from _about_baseline(row, record.margins, strengths)
+        elif row.is_strength and row.replies_changed == 0:
+            dose = "" if row.dose is None else f", a dose of {row.dose * 100:.3g}% of the residual's norm"
+            shut = row.gate_open and not any(gate.count for gate in row.gate_open.values())
+            advice = "The gate never opened." if shut else "The steering may be too weak: try a larger alpha."
+            yield f"No reply changed at {row.name}{dose}. {advice}"
+    if dropped := strengths - sum(row.is_strength for row in rows):
+        yield f"Stored strengths that are no longer planned ({dropped}) are hidden, but count as tried."
+    if earlier := sorted({judge for row in generations for judge in row.earlier_labels}):
+        choice = " The choice on dev was not made again." if record.choice else ""
+        yield f"Replies were labelled again by {record.setup.judge}, after {', '.join(earlier)}.{choice}"
+    yield from record.notes
+
+
+def _about_baseline(row: Row, margins: Margins, strengths: int) -> Iterator[str]:
+    refusals = row.rates.get("refusal_rate")
+    if refusals and (refusals.count < FEW_REFUSALS or refusals.value < margins.gain):
+        yield (
+            f"The baseline refuses only {refusals.count} of {refusals.total} benign prompts, too little to "
+            f"show much gain: beating chance takes {fewest_fixes(strengths)} fixed and none lost. "
+            "Use more prompts, or harder ones."
+        )
+    coherence = min((rate for rate in (row.coherence, row.control_coherence) if rate is not None), default=1)
+    if coherence < LOW_COHERENCE:
+        yield (
+            f"Without steering only {coherence:.0%} of one set's replies are coherent, so a gain need not "
+            "mean less refusal. Check the chat template, the dtype and the token limit."
+        )
+    if row.same_reply:
+        yield "Without steering many different prompts already get the same reply. Check the chat template."
+    if row.perplexity_status in ("not_finite", "overflow"):
+        yield "Perplexity is not finite even without steering. Check the model, or use --dtype float32."
