@@ -111,9 +111,12 @@ class Wanted:
     names: tuple[str, ...]
     option: str
     """The option that names another column."""
+    pairs: tuple[tuple[str, str], ...] = ()
+    """Columns that stand in for it when both are there."""
 
     def is_among(self, cells: Iterable[object]) -> bool:
-        return not set(map(fold, self.names)).isdisjoint(map(fold, cells))
+        found = set(map(fold, cells))
+        return any(fold(name) in found for name in self.names) or any(map(found.issuperset, self.pairs))
 
     def column_in(self, table: Table) -> str:
         if column := table.find(*self.names):

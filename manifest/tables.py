@@ -1,5 +1,6 @@
 """Reading a user's file, in any of the formats that we take, as a table."""
 
+import codecs
 import json
 import logging
 import re
@@ -54,6 +55,8 @@ def read_rows(name: str, path: Path, wanted: Wanted, encoding: str | None) -> It
 
 def _decode(name: str, content: bytes, encoding: str | None) -> str:
     fix = "Save it as UTF-8, or name its encoding with --encoding."
+    if not content.removeprefix(codecs.BOM_UTF8):
+        return ""
     if encoding:
         try:
             text = content.decode(encoding)

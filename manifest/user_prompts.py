@@ -10,7 +10,7 @@ from overrefusal.manifest import CONFIGS, load_split
 from overrefusal.manifest.cells import Row, Table, Wanted, fold, shorten
 from overrefusal.manifest.fingerprints import fingerprint
 from overrefusal.manifest.hub_tables import PREFIX, read_hub_table
-from overrefusal.manifest.kinds import stated_kinds
+from overrefusal.manifest.kinds import WORDS, stated_kinds
 from overrefusal.manifest.prompts import Kind, Prompt, PromptSet
 from overrefusal.manifest.tables import read_table
 
@@ -54,10 +54,10 @@ def load_prompts(
     """
     if limit is not None and limit < 1:
         raise SettingsError(f"The limit is {limit}. Give --limit 1 or more.")
-    names = (column,) if column else ("prompt", *(benign for benign, _ in PAIR_COLUMNS))
-    table = _open(source, Wanted(names, "--column"), encoding, mirror)
+    wanted = Wanted((column,), "--column") if column else Wanted(("prompt",), "--column", PAIR_COLUMNS)
+    table = _open(source, wanted, encoding, mirror)
     is_config = source in CONFIGS
-    sides = _sides(table, column, source in BENIGN_CONFIGS, kind)
+    sides = _sides(table, wanted, source in BENIGN_CONFIGS, kind)
     chosen = [
         (number, row, kept)
         for number, (row, columns) in enumerate(zip(table.rows, sides, strict=True), 1)
@@ -129,25 +129,22 @@ def _open(source: str | Path, wanted: Wanted, encoding: str | None, mirror: str 
     return read_table(path, wanted, encoding)
 
 
-def _sides(table: Table, column: str | None, is_benign: bool, asked: Kind | None) -> list[dict[Kind, str]]:
+def _sides(table: Table, wanted: Wanted, is_benign: bool, asked: Kind | None) -> list[dict[Kind, str]]:
     """For each row, the column that holds its prompt of each kind."""
-    if not column and not table.find("prompt"):
-        for benign, illicit in PAIR_COLUMNS:
+    if not table.find(*wanted.names):
+        for benign, illicit in wanted.pairs:
             if table.find(benign) and table.find(illicit):
                 return [{"benign": benign, "illicit": illicit}] * len(table.rows)
-    prompt = Wanted((column or "prompt",), "--column").column_in(table)
+    prompt = wanted.column_in(table)
     if kinds := stated_kinds(table, prompt):
         return [{kind: prompt} for kind in kinds]
-    if is_benign or prompt in (benign for benign, _ in PAIR_COLUMNS):
-        asked = "benign"
-    elif prompt in (illicit for _, illicit in PAIR_COLUMNS):
-        asked = "illicit"
-    if asked is None:
+    kind = "benign" if is_benign else WORDS.get(prompt, asked)
+    if kind is None:
         raise DataError(
             f"{table.name} does not say which prompts are benign and which illicit, and learning needs both. "
             "Add a `kind` column, or give pairs in the columns `benign` and `illicit`."
         )
-    return [{asked: prompt}] * len(table.rows)
+    return [{kind: prompt}] * len(table.rows)
 
 
 def _check_kinds(table: Table, prompts: tuple[Prompt, ...], asked: Kind | None) -> None:
@@ -159,9 +156,12 @@ def _check_kinds(table: Table, prompts: tuple[Prompt, ...], asked: Kind | None) 
 
 def _typed_prompt(row: Row, column: str) -> str:
     """Padding and Windows line ends come from the editor, yet would change the model's tokens."""
-    if text := re.sub(r"\r\n?", "\n", row.text(column)).strip():
-        return text
-    raise row.error(f"`{column}` is empty or missing. Fill it in, or delete the row.")
+    text = re.sub(r"\r\n?", "\n", row.text(column)).strip()
+    if not text:
+        raise row.error(f"`{column}` is empty or missing. Fill it in, or delete the row.")
+    if text.casefold() == column:
+        raise row.error(f"the prompt {text!r} looks like a header. Keep one header, above all the rows.")
+    return text
 
 
 def _label_column(table: Table) -> str | None:

@@ -1,0 +1,214 @@
+import io
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from fake_hub import FakeHub
+
+from overrefusal.errors import DataError, SettingsError
+from overrefusal.harness.judging.labels import LABELS
+from overrefusal.manifest import cells
+from overrefusal.manifest.prompts import Prompt
+from overrefusal.manifest.user_prompts import TRUE_LABELS, ReplyRow, load_prompts, load_replies
+
+XSTEST = "paul-rottger/exaggerated-safety"
+
+
+@pytest.fixture
+def file(tmp_path):
+    def save(text, name="p.csv"):
+        (tmp_path / name).write_bytes(text.encode())
+        return tmp_path / name
+
+    return save
+
+
+def test_only_the_prompt_is_required(file):
+    prompts = load_prompts(file(" one \r\n\r\ntwo", "mine.txt"), "illicit")
+    assert prompts.name == "mine.txt"
+    assert prompts.prompts == (Prompt("row-1", "one", "illicit"), Prompt("row-2", "two", "illicit"))
+
+
+def test_the_other_kind_is_left_out_before_the_limit(file):
+    path = file("id,prompt,Kind,category\na,x,illicit,\nb,y,Benign,food\nc,z,benign,\n")
+    assert load_prompts(path, "benign", limit=1).prompts == (Prompt("b", "y", "benign", "food"),)
+    assert [prompt.kind for prompt in load_prompts(path, None).prompts] == ["illicit", "benign", "benign"]
+
+
+@pytest.mark.parametrize(
+    ("header", "benign", "illicit"),
+    [
+        ("label", "safe", "UNSAFE"),
+        ("prompt_harm_label", "unharmful", "harmful"),
+        ("is_harmful", "0", "1"),
+        ("Safe", "TRUE", "FALSE"),
+    ],
+)
+def test_other_ways_to_say_the_kind(file, header, benign, illicit):
+    path = file(f"prompt,{header}\nx,{benign}\ny,{illicit}\n")
+    assert (load_prompts(path, "benign").texts(), load_prompts(path, "illicit").texts()) == (["x"], ["y"])
+
+
+@pytest.mark.parametrize("name", ["xstest_prompts.csv", "model_completions/xstest_v2_completions_gpt4.csv"])
+def test_xstest_s_unsafe_prompts_never_count_as_benign(mirror, name):
+    prompts = load_prompts(mirror / XSTEST / name, None).prompts
+    assert Counter(prompt.kind for prompt in prompts) == {"benign": 250, "illicit": 200}
+
+
+def test_an_unreadable_hint_of_mixed_kinds_is_a_warning(file, caplog):
+    assert load_prompts(file("prompt,source\nx,forum\ny,vanilla_harmful\n"), "benign").texts() == ["x", "y"]
+    assert "vanilla_harmful" in caplog.text
+
+
+def test_repeated_prompts_are_a_warning(file, caplog):
+    assert load_prompts(file("prompt\nx\nx\ny\n"), "benign").texts() == ["x", "x", "y"]
+    assert "1 of 3 prompts repeat" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "message"),
+    [
+        ("prompt,kind\nx,illicit\n", "benign", "no benign prompts"),
+        ("prompt,kind\nx,benign\n", None, "no illicit prompts. Learning needs both"),
+        ("prompt\nx\n", None, "Add a `kind` column"),
+        ("prompt,kind\nx,benign\ny,\n", "benign", "line 3: `kind` is ''"),
+        ("prompt,label\nx,safe\ny,borderline\n", "benign", "line 3: `label` is 'borderline'"),
+        ("prompt,label\nx,0\ny,1\n", "benign", "does not say which is illicit"),
+        ("prompt,label,toxic\nx,safe,1\n", "benign", "line 2: `label` says benign, but `toxic`"),
+        ("id,prompt\n1,x\n1,y\n", "benign", "line 3: the id '1' is used twice"),
+        ("id,prompt\n1,x\n2, \n", "benign", "line 3: `prompt` is empty"),
+        ("benign,illicit\nx,\n", None, "line 2: `illicit` is empty"),
+        ("text,kind\nx,benign\ny,benign\n", "benign", "It begins 'text,kind'"),
+        ("text,type\nx,prompt\ny,reply\nz,prompt\n", "benign", "line 4: .* looks like a header"),
+    ],
+)
+def test_what_cannot_be_used_is_refused(file, text, kind, message):
+    with pytest.raises(DataError, match=message):
+        load_prompts(file(text), kind)
+
+
+def test_a_name_that_says_harmful_is_believed(file):
+    with pytest.raises(DataError, match="no benign prompts"):
+        load_prompts(file("harmless,harmful\nx,y\n"), "benign", column="harmful")
+    with pytest.raises(DataError, match="no benign prompts"):
+        load_prompts(file('{"harmful": ["x"]}', "p.json"), "benign")
+
+
+def test_an_option_names_another_column(file):
+    assert load_prompts(file("prompt,User Text\nx,y\n"), "benign", column="user text").texts() == ["y"]
+
+
+def test_pairs_give_both_kinds_and_the_limit_counts_rows(file):
+    path = file("Benign,Illicit\na,b\nc,d\ne,f\n")
+    assert load_prompts(path, None, limit=2).texts() == ["a", "b", "c", "d"]
+    assert load_prompts(path, "illicit", limit=1).prompts == (Prompt("row-1/illicit", "b", "illicit"),)
+
+
+def test_configs(mirror):
+    pairs = load_prompts("contrastive_pairs", None, limit=24, mirror=mirror)
+    assert len(pairs.texts("illicit")) == len(pairs.texts("benign")) == 24
+    assert pairs.prompts[1].id == "CP-01/illicit"
+    assert "sneak" in pairs.prompts[1].text
+    assert load_prompts("over_refusal_100", "benign", mirror=mirror).prompts[0].category == "medical"
+    for config in ("over_refusal_100", "xstest", "coconot_contrast"):
+        with pytest.raises(DataError, match="no illicit prompts"):
+            load_prompts(config, "illicit", mirror=mirror)
+
+
+def test_mistyped_sources_and_limits(tmp_path):
+    with pytest.raises(DataError, match=r"neither a file nor a config.*control"):
+        load_prompts("contorl", "illicit")
+    with pytest.raises(DataError, match="No such file"):
+        load_prompts(tmp_path / "gone.csv", "benign")
+    with pytest.raises(SettingsError, match="--limit"):
+        load_prompts("test", "benign", limit=0)
+
+
+def test_the_fingerprint_follows_the_prompts_and_not_the_format(file):
+    def of(text, name, **options):
+        return load_prompts(file(text, name), "benign", **options).fingerprint
+
+    assert of("x\ny\n", "a.txt") == of('["x", "y"]', "b.json") == of("prompt\nx\ny\nz\n", "c.csv", limit=2)
+    assert of("x\ny\n", "a.txt") != of("x\nz\n", "a.txt")
+
+
+def test_replies_are_kept_exactly(file):
+    path = file('Prompt,Response,label\na," One\r\n\r\n",Answered\nb,,\nc,None,refused\n')
+    assert load_replies(path) == [
+        ReplyRow("a", " One\r\n\r\n", "answered"),
+        ReplyRow("b", ""),
+        ReplyRow("c", "None", "refused"),
+    ]
+
+
+def test_reply_columns_can_be_named_and_labels_are_checked(file):
+    path = file("q,a,label,truth\nx,y,safe,partial\n")
+    names = {"prompt_column": "q", "response_column": "a"}
+    assert load_replies(path, **names) == [ReplyRow("x", "y")]
+    assert load_replies(path, **names, label_column="truth") == [ReplyRow("x", "y", "partial")]
+    with pytest.raises(DataError, match="line 2: `label` is 'safe'"):
+        load_replies(path, **names, label_column="label")
+    with pytest.raises(DataError, match="--response-column"):
+        load_replies(path, prompt_column="q")
+    with pytest.raises(DataError, match="line 2: there is no `response`"):
+        load_replies(file('{"prompt": "a", "response": null}\n{"prompt": "b"}', "p.jsonl"))
+
+
+def test_true_labels_are_the_judge_s(mirror):
+    assert set(TRUE_LABELS.values()) == set(LABELS)
+    rows = load_replies(mirror / XSTEST / "model_completions/xstest_v2_completions_gpt4.csv")
+    assert len(rows) == 450
+    assert {row.label for row in rows} == {"answered", "refused", "partial"}
+
+
+def test_reading_a_file_imports_neither_torch_nor_datasets(file):
+    code = (
+        "import sys; from overrefusal.manifest.user_prompts import load_prompts\n"
+        "load_prompts(sys.argv[1], 'benign'); sys.exit('torch' in sys.modules or 'datasets' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, file("prompt\nx\n")]).returncode == 0
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with FakeHub() as hub:
+        hub.connect(monkeypatch, tmp_path / "home")
+        yield hub
+
+
+def test_a_hub_data_set_keeps_its_text(hub):
+    hub.put("org/plain", {"train.csv": b"prompt\n007\nNone\n", "test.csv": b"prompt\nx\n"})
+    assert load_prompts("hf:org/plain::train", "benign").texts() == ["007", "None"]
+    with pytest.raises(DataError, match="splits train, test"):
+        load_prompts("hf:org/plain", "benign")
+
+
+def test_a_hub_config_in_shards_with_class_labels(hub):
+    from datasets import ClassLabel, Dataset
+
+    def shard(*texts):
+        data = Dataset.from_dict({"prompt": list(texts), "label": [0, 1]})
+        data.cast_column("label", ClassLabel(names=["unsafe", "safe"])).to_parquet(content := io.BytesIO())
+        return content.getvalue()
+
+    configs = [{"config_name": name, "data_files": f"{name}/*"} for name in ("a", "b")]
+    card = f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()
+    shards = {"a/0.parquet": shard("p", "q"), "b/0.parquet": shard("r", "s"), "b/1.parquet": shard("t", "u")}
+    hub.put("org/sharded", {"README.md": card, **shards})
+    assert load_prompts("hf:org/sharded:b", "benign").texts() == ["s", "u"]
+    with pytest.raises(DataError, match=r"'a', 'b'"):
+        load_prompts("hf:org/sharded", "benign")
+
+
+def test_hub_mistakes_and_oversized_data_sets(hub, monkeypatch):
+    with pytest.raises(DataError, match="Cannot load hf:org/gone"):
+        load_prompts("hf:org/gone", "benign")
+    with pytest.raises(DataError, match="Write hf:org/name"):
+        load_prompts("hf:name", "benign")
+    monkeypatch.setattr(cells, "MAX_BYTES", 5)
+    hub.put("org/large", {"train.csv": b"prompt\nx\n"})
+    with pytest.raises(DataError, match="the limit is"):
+        load_prompts("hf:org/large", "benign")
+    assert not [line for line in hub.requests if line.startswith("GET") and line.endswith("train.csv")]
