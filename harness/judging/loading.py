@@ -36,9 +36,9 @@ def judge(prompt: str, response: str, judge: JudgeSpec = "default") -> Judgement
 def _by_name(name: str) -> Judge:
     kind, colon, rest = name.partition(":")
     if name == "default":
-        from overrefusal.harness.judging.default import DefaultJudge
+        from overrefusal.harness.judging.default import default_judge
 
-        return DefaultJudge()
+        return default_judge()
     if kind == "hf":
         from overrefusal.harness.judging.classifier import ClassifierJudge
 
