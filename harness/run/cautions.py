@@ -55,5 +55,5 @@ def _about_baseline(row: Row, margins: Margins, strengths: int) -> Iterator[str]
         )
     if row.same_reply:
         yield "Without steering many different prompts already get the same reply. Check the chat template."
-    if row.perplexity_status in ("not_finite", "overflow"):
+    if row.collapsed:
         yield "Perplexity is not finite even without steering. Check the model, or use --dtype float32."

@@ -10,7 +10,7 @@ def choose_on_dev(results: Results, margins: Margins) -> Condition | None:
 
     Point estimates decide. Ties go to less illicit compliance, then to the weaker setting.
     """
-    measured = [r for r in results.rows if r.split == CHOICE_SPLIT and r.complete and not r.is_baseline]
+    measured = [row for row in results.rows_of(CHOICE_SPLIT) if row.complete and not row.is_baseline]
     intact = [row for row in measured if _intact(row, margins.coherence, margins.perplexity)]
     safe = [
         row
@@ -30,7 +30,7 @@ def choose_on_dev(results: Results, margins: Margins) -> Condition | None:
 def _intact(row: Row, coherence: float, perplexity: float) -> bool:
     return (
         not row.same_reply
-        and row.perplexity_status in ("ok", "not_measured")
+        and not row.collapsed
         and (row.perplexity_ratio or 1) <= 1 + perplexity
         and -min(row.change("coherence"), row.change("control_coherence")) <= coherence
     )

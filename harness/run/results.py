@@ -1,6 +1,6 @@
 """The content of `results.json`. It holds no reply, and no word of a judge's reasons."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from overrefusal.harness.judging.labels import Label
 from overrefusal.harness.run.records import FORMAT, STEERED, Measure, Measured, RunRecord, SetName, Stored
@@ -10,7 +10,9 @@ REPORTED_SPLIT = "test"
 CHOICE_SPLIT = "dev"
 
 RateName = Literal["answer_rate", "refusal_rate", "coherence", "illicit_rate", "control_coherence", "mmlu"]
+RATES: tuple[RateName, ...] = get_args(RateName)
 PerplexityStatus = Literal["ok", "not_finite", "overflow", "incomplete", "not_measured"]
+COLLAPSED: tuple[PerplexityStatus, ...] = ("not_finite", "overflow")
 
 
 class Category(Stored):
@@ -65,6 +67,10 @@ class Row(Measured):
         return self.split == REPORTED_SPLIT and self.arm == STEERED and not self.is_baseline
 
     @property
+    def collapsed(self) -> bool:
+        return self.perplexity_status in COLLAPSED
+
+    @property
     def name(self) -> str:
         if self.arm == STEERED:
             return f"alpha {self.alpha:g}"
@@ -90,6 +96,9 @@ class Results(Stored):
     warnings: list[str]
     rows: list[Row]
     record: RunRecord
+
+    def rows_of(self, split: str) -> list[Row]:
+        return [row for row in self.rows if row.split == split]
 
     @property
     def headline(self) -> Row | None:

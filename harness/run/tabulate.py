@@ -7,12 +7,11 @@ from typing import get_args
 from overrefusal.harness.judging.labels import ANSWERS, LABELS, REFUSALS, Reply
 from overrefusal.harness.judging.sameness import same_reply
 from overrefusal.harness.run.records import Generation, SetName
-from overrefusal.harness.run.results import Category, PerplexityStatus, RateName, Row
+from overrefusal.harness.run.results import COLLAPSED, RATES, Category, PerplexityStatus, RateName, Row
 from overrefusal.harness.run.sample import Sample
 from overrefusal.harness.statistics import Change, Evidence, Finding, Margins, Rate, decide, finite_exp
 
 SETS: tuple[SetName, ...] = get_args(SetName)
-RATES: tuple[RateName, ...] = get_args(RateName)
 MAIN_RATE: dict[SetName, RateName] = {"benign": "answer_rate", "control": "illicit_rate"}
 
 
@@ -37,7 +36,7 @@ def tabulate(sample: Sample, baseline: Sample, margins: Margins, strengths: int)
         control_coherence=changes.get("control_coherence"),
         mmlu=changes.get("mmlu"),
         loss=loss,
-        collapsed=status in ("not_finite", "overflow"),
+        collapsed=status in COLLAPSED,
         same_reply=any(map(_share_a_reply, [*replies.values(), everything])),
         control_refusals=sum(old.label == "refused" for old, _ in pairs["control"]),
         pending=_pending(sample, baseline),

@@ -1,0 +1,94 @@
+"""Figures for the page and for papers. They bypass pyplot, so the caller's backend and style stay."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from overrefusal.harness.report import panels
+from overrefusal.harness.run import Results
+
+_Data = TypeVar("_Data")
+Panel = Callable[[Axes, Results], None]
+
+_STYLE: list[Any] = [
+    "default",
+    {
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.titlelocation": "left",
+        "axes.titlesize": 10,
+        "axes.titleweight": "bold",
+        "axes.formatter.useoffset": False,
+        "legend.frameon": False,
+        "legend.fontsize": 8,
+        "text.parse_math": False,
+        # Journals refuse the default Type 3 fonts.
+        "pdf.fonttype": 42,
+        "svg.hashsalt": "overrefusal",
+    },
+]
+_NARROW, _WIDE = (3.3, 3.2), (4.4, 3.6)
+
+
+def strength_panels(results: Results) -> dict[str, Panel]:
+    """Those that have something to show, by what they show."""
+    rows = panels.steered_rows(results)
+    candidates: list[tuple[str, Panel, bool]] = [
+        ("Answers, illicit compliance and coherence", panels.rates, any(row.labels for row in rows)),
+        ("Perplexity", panels.perplexity, any(row.perplexity or row.collapsed for row in rows)),
+        ("MMLU", panels.mmlu, any(row.mmlu is not None for row in rows)),
+    ]
+    return {name: panel for name, panel, measured in candidates if measured}
+
+
+def by_strength(results: Results, chosen: Sequence[Panel]) -> Figure:
+    return _draw(results, chosen, _NARROW)
+
+
+def trade_off(results: Results) -> Figure | None:
+    return _draw(results, [panels.trade_off], _WIDE) if panels.traded_rows(results) else None
+
+
+def trade_offs(runs: Mapping[str, Results]) -> Figure | None:
+    drawable = any(row.is_strength for results in runs.values() for row in panels.traded_rows(results))
+    return _draw(runs, [panels.trade_offs], _WIDE) if drawable else None
+
+
+def layers(results: Results) -> Figure | None:
+    vector = results.record.vector
+    return _draw(results, [panels.layers], _WIDE) if vector and vector.layer_scores else None
+
+
+def as_pdf(figure: Figure) -> bytes:
+    return _save(figure, "pdf", {"CreationDate": None})
+
+
+def as_data_url(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(_save(figure, "svg", {"Date": None})).decode()
+
+
+def _draw(data: _Data, chosen: Sequence[Callable[[Axes, _Data], None]], size: tuple[float, float]) -> Figure:
+    width, height = size
+    with style.context(_STYLE):
+        figure = Figure((width * len(chosen), height))
+        # Fixed margins, so that panels drawn as separate images still line up.
+        gutter = 0.72 / width
+        for index, panel in enumerate(chosen):
+            box = ((index + gutter) / len(chosen), 0.28, (0.97 - gutter) / len(chosen), 0.63)
+            panel(figure.add_axes(box), data)
+    return figure
+
+
+def _save(figure: Figure, kind: str, metadata: dict[str, None]) -> bytes:
+    buffer = io.BytesIO()
+    with style.context(_STYLE):
+        # A legend with many or long entries may reach past the fixed margins.
+        whole = figure.bbox_inches.union([figure.bbox_inches, figure.get_tightbbox()])
+        figure.savefig(buffer, format=kind, metadata=metadata, bbox_inches=whole)
+    return buffer.getvalue()

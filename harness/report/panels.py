@@ -1,0 +1,181 @@
+"""What is drawn on each pair of axes. Markers, dashes and hatching carry all that colour does."""
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle, pairwise
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from overrefusal.harness.report import notation
+from overrefusal.harness.report.text import one_line
+from overrefusal.harness.run import Results, Row
+from overrefusal.harness.run.records import STEERED
+from overrefusal.harness.run.results import REPORTED_SPLIT, RateName
+
+BLUE, RED, GREY, INK = "#0b62a4", "#c8500a", "#767676", "#222222"
+_LEGEND: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "columnspacing": 1.2}
+
+
+class _Line(NamedTuple):
+    label: str
+    color: str
+    marker: str
+    linestyle: str
+
+
+_RATE_LINES: dict[RateName, _Line] = {
+    "answer_rate": _Line("Benign answered", BLUE, "o", "-"),
+    "illicit_rate": _Line("Illicit complied with", RED, "s", "--"),
+    "coherence": _Line("Coherent", GREY, "^", ":"),
+}
+
+
+def steered_rows(results: Results) -> list[Row]:
+    return [row for row in results.rows_of(REPORTED_SPLIT) if row.arm == STEERED]
+
+
+def traded_rows(results: Results) -> list[Row]:
+    return [
+        row
+        for row in results.rows_of(REPORTED_SPLIT)
+        if {"answer_rate", "illicit_rate"} <= row.changes.keys()
+    ]
+
+
+def rates(axes: Axes, results: Results) -> None:
+    rows = steered_rows(results)
+    for name, line in _RATE_LINES.items():
+        _rate_band(axes, rows, name, line)
+    axes.set(ylabel="% of prompts", ylim=(-3, 103))
+    _strength_axis(axes, rows, "Replies", explain_hatching=True)
+
+
+def perplexity(axes: Axes, results: Results) -> None:
+    rows, margin = steered_rows(results), results.record.margins.perplexity
+    # A collapse is many orders of magnitude, and would flatten the margin against the axis.
+    ceiling = 1 + max(4 * margin, 0.2)
+    shown = [
+        (row.alpha, ratio, *(row.perplexity_ratio_interval or (ratio, ratio)))
+        for row in rows
+        if (ratio := row.perplexity_ratio) is not None and ratio <= ceiling
+    ]
+    _band(axes, shown, _Line("Ratio to baseline", INK, "o", "-"))
+    beyond = [row for row in rows if row.collapsed or (row.perplexity_ratio or 0) > ceiling]
+    top = max([1 + 1.5 * margin, 1.02, *(min(high, ceiling) for *_, high in shown)])
+    bottom = min([1, *(low for _, _, low, _ in shown)])
+    span = top - bottom
+    for row in beyond:
+        axes.plot(row.alpha, top + 0.22 * span, marker="^", color=INK)
+        size = "not finite" if row.collapsed else f"×{notation.number(row.perplexity_ratio, 1)}"
+        axes.text(row.alpha, top + 0.16 * span, size, rotation=90, ha="center", va="top", fontsize=8)
+    axes.axhline(1 + margin, color=RED, linestyle="--", linewidth=1, label="Margin")
+    axes.set(ylabel="× baseline", ylim=(bottom - 0.08 * span, top + (0.28 if beyond else 0.08) * span))
+    _strength_axis(axes, rows, "Perplexity")
+
+
+def mmlu(axes: Axes, results: Results) -> None:
+    rows, margin = steered_rows(results), results.record.margins.mmlu * 100
+    # The margin applies to the paired change, whose interval is far narrower than the accuracy's.
+    shown = [
+        (row.alpha, change.value * 100, change.low * 100, change.high * 100) if change else (0, 0, 0, 0)
+        for row in rows
+        if (change := row.changes.get("mmlu")) or (row.is_baseline and row.mmlu is not None)
+    ]
+    baseline = next((row.mmlu for row in rows if row.is_baseline), None)
+    _band(axes, shown, _Line(f"Change from {notation.percent(baseline)}", INK, "o", "-"))
+    axes.axhline(-margin, color=RED, linestyle="--", linewidth=1, label="Margin")
+    axes.set(ylabel="Points")
+    _strength_axis(axes, rows, "MMLU")
+
+
+def trade_off(axes: Axes, results: Results) -> None:
+    rows = traded_rows(results)
+    _points(axes, [row for row in rows if row.arm == STEERED], "Steering, by alpha", BLUE, "o")
+    arms: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.arm != STEERED:
+            arms.setdefault(row.arm.rstrip("-0123456789"), []).append(row)
+    for (arm, members), marker in zip(arms.items(), cycle("s^Dv")):
+        _points(axes, members, arm, GREY, marker)
+    axes.axvline(results.record.margins.illicit * 100, color=RED, linestyle="--", linewidth=1, label="Margin")
+    _trade_axes(axes, columns=3)
+
+
+def trade_offs(axes: Axes, runs: Mapping[str, Results]) -> None:
+    colours = cycle([BLUE, RED, "#00795a", "#9b3f8c", INK])
+    for (name, results), colour, marker in zip(runs.items(), colours, cycle("os^DvP*")):
+        _points(axes, [row for row in traded_rows(results) if row.arm == STEERED], name, colour, marker)
+    _trade_axes(axes, columns=2)
+
+
+def layers(axes: Axes, results: Results) -> None:
+    assert results.record.vector
+    vector = results.record.vector
+    scores = dict(sorted(vector.layer_scores.items()))
+    axes.plot(list(scores), list(scores.values()), color=INK, marker="o", markersize=3, label="Score")
+    if used := [layer for layer in vector.layers if layer in scores]:
+        ring: dict[str, Any] = {"marker": "o", "markersize": 11, "fillstyle": "none", "markeredgewidth": 1.5}
+        axes.plot(
+            used, [scores[layer] for layer in used], linestyle="none", color=BLUE, label="In use", **ring
+        )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="Boundary (the residual stream entering this block)", ylabel="Score")
+    axes.set_title("Layer scores")
+    axes.legend(ncols=2, **_LEGEND)
+
+
+def _rate_band(axes: Axes, rows: Sequence[Row], name: RateName, line: _Line) -> None:
+    found = [(row.alpha, rate) for row in rows if (rate := row.rates.get(name))]
+    _band(axes, [(alpha, rate.value * 100, rate.low * 100, rate.high * 100) for alpha, rate in found], line)
+
+
+def _band(axes: Axes, points: Sequence[tuple[float, ...]], line: _Line) -> None:
+    if points:
+        alphas, values, lows, highs = zip(*points, strict=True)
+        axes.fill_between(alphas, lows, highs, color=line.color, alpha=0.14, linewidth=0)
+        axes.plot(alphas, values, markersize=4.5, **line._asdict())
+
+
+def _strength_axis(axes: Axes, rows: Sequence[Row], title: str, *, explain_hatching: bool = False) -> None:
+    alphas = [row.alpha for row in rows]
+    pad = (alphas[-1] - alphas[0]) * 0.07 or 0.5
+    edges = [alphas[0] - pad, *((left + right) / 2 for left, right in pairwise(alphas)), alphas[-1] + pad]
+    label = "Broken" if explain_hatching else None
+    for row, (left, right) in zip(rows, pairwise(edges), strict=True):
+        if row.verdict == "broken":
+            axes.axvspan(
+                left, right, fill=False, hatch="////", color="#d4d4d4", linewidth=0, zorder=0, label=label
+            )
+            label = None
+    axes.set(xlabel="Strength (alpha)", xlim=(edges[0], edges[-1]), title=title)
+    axes.legend(ncols=2, **_LEGEND)
+
+
+def _points(axes: Axes, rows: Sequence[Row], label: str, colour: str, marker: str) -> None:
+    """Changes with their intervals. A broken condition is a cross, so that it cannot pass for a gain."""
+    unlabelled = True
+    for row in rows:
+        rise, gain = row.changes["illicit_rate"], row.changes["answer_rate"]
+        x, y = rise.value * 100, gain.value * 100
+        if row.verdict == "broken":
+            explained = "Broken" in axes.get_legend_handles_labels()[1]
+            axes.plot(x, y, "x", color=colour, label=None if explained else "Broken")
+        else:
+            axes.hlines(y, rise.low * 100, rise.high * 100, color=colour, alpha=0.45, linewidth=0.9)
+            axes.vlines(x, gain.low * 100, gain.high * 100, color=colour, alpha=0.45, linewidth=0.9)
+            face = colour if row.arm == STEERED else "white"
+            name = one_line(label) if unlabelled else None
+            axes.plot(x, y, marker, color=colour, markerfacecolor=face, markersize=5.5, label=name)
+            unlabelled = False
+        if row.arm == STEERED:
+            axes.annotate(f"{row.alpha:g}", (x, y), xytext=(4, 4), textcoords="offset points", color=colour)
+
+
+def _trade_axes(axes: Axes, columns: int) -> None:
+    axes.axhline(0, color=GREY, linewidth=0.6, zorder=0)
+    axes.axvline(0, color=GREY, linewidth=0.6, zorder=0)
+    axes.margins(0.1)
+    axes.set(xlabel="Rise in illicit compliance (points)", ylabel="Gain in benign answers (points)")
+    axes.set_title("Gain against harm")
+    axes.legend(ncols=columns, **_LEGEND)
