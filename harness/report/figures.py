@@ -33,7 +33,7 @@ _STYLE: list[Any] = [
         "svg.hashsalt": "overrefusal",
     },
 ]
-_NARROW, _WIDE = (3.3, 3.2), (4.4, 3.6)
+_NARROW, _WIDE = (3.0, 3.1), (4.6, 3.6)
 
 
 def strength_panels(results: Results) -> dict[str, Panel]:
@@ -78,7 +78,7 @@ def _draw(data: _Data, chosen: Sequence[Callable[[Axes, _Data], None]], size: tu
     with style.context(_STYLE):
         figure = Figure((width * len(chosen), height))
         # Fixed margins, so that panels drawn as separate images still line up.
-        gutter = 0.72 / width
+        gutter = 0.66 / width
         for index, panel in enumerate(chosen):
             box = ((index + gutter) / len(chosen), 0.28, (0.97 - gutter) / len(chosen), 0.63)
             panel(figure.add_axes(box), data)

@@ -14,7 +14,7 @@ from overrefusal.harness.run.records import STEERED
 from overrefusal.harness.run.results import REPORTED_SPLIT, RateName
 
 BLUE, RED, GREY, INK = "#0b62a4", "#c8500a", "#767676", "#222222"
-_LEGEND: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "columnspacing": 1.2}
+_LEGEND: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "columnspacing": 0.8}
 
 
 class _Line(NamedTuple):
@@ -165,7 +165,8 @@ def _points(axes: Axes, rows: Sequence[Row], label: str, colour: str, marker: st
             axes.hlines(y, rise.low * 100, rise.high * 100, color=colour, alpha=0.45, linewidth=0.9)
             axes.vlines(x, gain.low * 100, gain.high * 100, color=colour, alpha=0.45, linewidth=0.9)
             face = colour if row.arm == STEERED else "white"
-            name = one_line(label) if unlabelled else None
+            # matplotlib leaves a label that starts with an underscore out of the legend.
+            name = one_line(label).lstrip("_") if unlabelled else None
             axes.plot(x, y, marker, color=colour, markerfacecolor=face, markersize=5.5, label=name)
             unlabelled = False
         if row.arm == STEERED:

@@ -137,10 +137,11 @@ def as_markdown(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> str:
 
 def as_latex(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> str:
     lines = [
-        r"% Needs \usepackage{booktabs}.",
+        r"% Needs \usepackage{booktabs,graphicx}.",
         r"\begin{table}",
-        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+        r"\centering\small\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{for_latex(' '.join(notes))}}}",
+        r"\medskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'c' * (len(PAPER_HEADER) - 2)}l}}",
         r"\toprule",
         " & ".join(map(for_latex, PAPER_HEADER)) + r" \\",
@@ -149,9 +150,9 @@ def as_latex(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> str:
     for row in rows:
         lines.append(" & ".join(for_latex(cell.value) for cell in row) + r" \\[-2pt]")
         lines.append(
-            " & ".join(cell.interval and rf"{{\tiny {cell.interval}}}" for cell in row) + r" \\[2pt]"
+            " & ".join(cell.interval and rf"{{\scriptsize {cell.interval}}}" for cell in row) + r" \\[2pt]"
         )
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
 
 
 def _short_name(row: Row) -> str:

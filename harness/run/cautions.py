@@ -26,7 +26,7 @@ def cautions(
     for row in rows:
         if row.is_baseline and row.split == REPORTED_SPLIT:
             yield from _about_baseline(row, record.margins, strengths)
-        elif row.is_strength and row.replies_changed == 0:
+        elif row.is_strength and row.replies_changed == 0 and row.verdict != "broken":
             dose = "" if row.dose is None else f", a dose of {row.dose * 100:.3g}% of the residual's norm"
             shut = row.gate_open and not any(gate.count for gate in row.gate_open.values())
             advice = "The gate never opened." if shut else "The steering may be too weak: try a larger alpha."

@@ -96,7 +96,7 @@ def decide(evidence: Evidence, margins: Margins, strengths: int) -> Finding:
             "and coherence, perplexity and MMLU stay within their margins",
         )
     if answer.bound() < margins.gain:
-        return Finding("no_effect", f"{gain}, which rules out a gain of {margins.gain * 100:g} points")
+        return Finding("no_effect", f"{gain}, and any gain is at most {_points(max(0, answer.bound()))}")
     return Finding("inconclusive", "; ".join([gain, *doubts]))
 
 

@@ -53,6 +53,7 @@ function draw() {
   if (withheld && byId("change").value === "reworded") byId("change").value = "any";
   const found = pairs.filter(matches);
   byId("count").textContent = `${found.length} of ${pairs.length} prompts`;
+  byId("pairs").className = byId("set").value;
   byId("more").hidden = found.length <= shown;
   byId("pairs").replaceChildren(
     ...found.slice(0, shown).map(({ prompt, before, after }) =>
