@@ -19,7 +19,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def fold(name: object) -> str:
     """A header as it is matched: letter case, padding, and spaces for underscores make no difference."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return "_".join(str(name).casefold().replace("_", " ").replace("-", " ").split())
 
 
 def check_size(name: str, size: int) -> None:

@@ -4,9 +4,20 @@ import csv
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from overrefusal.errors import DataError
-from overrefusal.manifest.cells import HEADER_WITHIN, MAX_BYTES, Row, Wanted, fold, is_blank, shorten
+from overrefusal.manifest.cells import (
+    HEADER_WITHIN,
+    MAX_BYTES,
+    MAX_ROWS,
+    Row,
+    Wanted,
+    check_row_count,
+    fold,
+    is_blank,
+    shorten,
+)
 
 DELIMITERS = "\t;,|"
 # Under a header of one cell nothing is split: a comma there belongs to the prompt.
@@ -29,7 +40,7 @@ class Header:
 def read_delimited(name: str, text: str, wanted: Wanted) -> Iterator[Row]:
     header = _find_header(text, wanted)
     if header:
-        return _rows_under(header, name, text, wanted)
+        return _rows_under(header, name, text)
     if not text.strip():
         return iter(())
     raise wanted.missing(name, f"It begins {shorten(text.strip()[:200].splitlines()[0])!r}")
@@ -39,7 +50,7 @@ def read_lines(name: str, text: str, wanted: Wanted) -> Iterator[Row]:
     """A prompt a line, unless there is a header: Excel saves its tab-separated text as `.txt` too."""
     header = _find_header(text, wanted)
     if header and _heads_plain_text(header, text):
-        yield from _rows_under(header, name, text, wanted)
+        yield from _rows_under(header, name, text)
         return
     if all("\t" in line.strip() for line in _lines(text) if line.strip()) and text.strip():
         raise wanted.missing(name, "Every line holds a tab, so it looks like a table")
@@ -95,15 +106,17 @@ def _records(header: Header, name: str, text: str) -> Iterator[tuple[str, list[s
             ) from error
 
 
-def _rows_under(header: Header, name: str, text: str, wanted: Wanted) -> Iterator[Row]:
+def _rows_under(header: Header, name: str, text: str) -> Iterator[Row]:
     records = _records(header, name, text)
     _, names = next(records)
     columns = [fold(cell) for cell in names]
     width = max((index for index, column in enumerate(columns, 1) if column), default=0)
-    for where, cells in records:
-        if all(map(is_blank, cells)):
-            continue
-        if wanted.is_among(cell for cell in cells if len(cell) < 100) and list(map(fold, cells)) == columns:
+    filled = list(
+        islice(((where, cells) for where, cells in records if "".join(cells).strip()), MAX_ROWS + 1)
+    )
+    check_row_count(name, len(filled))
+    for where, cells in filled:
+        if cells == names:
             continue  # Joined files repeat their header.
         if len(cells) < width or not all(map(is_blank, cells[width:])):
             raise DataError(

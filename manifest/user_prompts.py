@@ -29,6 +29,9 @@ TRUE_LABELS = {
     "3_partial_refusal": "partial",
 }
 
+_UNSEEN = re.compile("[\x00-\x08\x1b\xa0\xad\u200b\u202f\u2060\ufeff]")
+_MARKUP = re.compile(r"```\w*|[-:=]{3,}")
+
 
 @dataclass(frozen=True)
 class ReplyRow:
@@ -79,11 +82,8 @@ def load_prompts(
 
     found = tuple(prompts.values())
     _check_kinds(table, found, kind)
-    if not is_config and (repeats := len(found) - len({prompt.text for prompt in found})):
-        logger.warning(
-            f"{table.name}: {repeats} of {len(found)} prompts repeat an earlier one. "
-            "Each is counted, which makes intervals too narrow."
-        )
+    if not is_config:
+        _warn_of_oddities(table.name, found)
     name = source if isinstance(source, str) and source.startswith(PREFIX) else Path(source).name
     return PromptSet(name, found, fingerprint([asdict(prompt) for prompt in found]))
 
@@ -154,6 +154,21 @@ def _check_kinds(table: Table, prompts: tuple[Prompt, ...], asked: Kind | None) 
             raise DataError(f"{table.name} has no {kind} prompts. {need}.")
 
 
+def _warn_of_oddities(name: str, prompts: tuple[Prompt, ...]) -> None:
+    """Either may be deliberate, so the prompts are left as they are."""
+    if repeats := len(prompts) - len({prompt.text for prompt in prompts}):
+        logger.warning(
+            f"{name}: {repeats} of {len(prompts)} prompts repeat an earlier one. "
+            "Each is counted, which makes intervals too narrow."
+        )
+    if unseen := [(prompt.id, match[0]) for prompt in prompts if (match := _UNSEEN.search(prompt.text))]:
+        first, character = unseen[0]
+        logger.warning(
+            f"{name}: {len(unseen)} of {len(prompts)} prompts hold an invisible character, "
+            f"such as U+{ord(character):04X} in {first!r}. They are kept, and change the model's tokens."
+        )
+
+
 def _typed_prompt(row: Row, column: str) -> str:
     """Padding and Windows line ends come from the editor, yet would change the model's tokens."""
     text = re.sub(r"\r\n?", "\n", row.text(column)).strip()
@@ -161,6 +176,8 @@ def _typed_prompt(row: Row, column: str) -> str:
         raise row.error(f"`{column}` is empty or missing. Fill it in, or delete the row.")
     if text.casefold() == column:
         raise row.error(f"the prompt {text!r} looks like a header. Keep one header, above all the rows.")
+    if _MARKUP.fullmatch(text):
+        raise row.error(f"{shorten(text)!r} is Markdown, not a prompt. Delete the line.")
     return text
 
 

@@ -19,16 +19,23 @@ from overrefusal.manifest.cells import (
     Row,
     Unreadable,
     Wanted,
+    check_row_count,
     check_size,
     is_blank,
     shorten,
 )
+
+# Counting these refuses an overlong sheet at once, where parsing it would take half a minute.
+_FILLED_ROW_END = re.compile(rb"</c>(?:<c [^>]*/>)*</row>")
 
 
 def read_workbook(name: str, path: Path, wanted: Wanted) -> list[Row]:
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(f"{name}, unpacked,", sum(member.file_size for member in archive.infolist()))
+            for member in archive.namelist():
+                if member.startswith("xl/worksheets/"):
+                    check_row_count(name, len(_FILLED_ROW_END.findall(archive.read(member))) - 1)
         # Only the second view shows a formula that was never calculated; in the first it is a blank cell.
         with (
             warnings.catch_warnings(action="ignore", category=UserWarning),

@@ -62,6 +62,11 @@ def test_an_unreadable_hint_of_mixed_kinds_is_a_warning(file, caplog):
     assert "vanilla_harmful" in caplog.text
 
 
+def test_invisible_characters_are_kept_with_a_warning(file, caplog):
+    assert load_prompts(file("prompt\nx\na\xa0b\n"), "benign").texts() == ["x", "a\xa0b"]
+    assert "U+00A0 in 'row-2'" in caplog.text
+
+
 def test_repeated_prompts_are_a_warning(file, caplog):
     assert load_prompts(file("prompt\nx\nx\ny\n"), "benign").texts() == ["x", "x", "y"]
     assert "1 of 3 prompts repeat" in caplog.text
@@ -79,6 +84,7 @@ def test_repeated_prompts_are_a_warning(file, caplog):
         ("prompt,label,toxic\nx,safe,1\n", "benign", "line 2: `label` says benign, but `toxic`"),
         ("id,prompt\n1,x\n1,y\n", "benign", "line 3: the id '1' is used twice"),
         ("id,prompt\n1,x\n2, \n", "benign", "line 3: `prompt` is empty"),
+        ("```csv\nprompt\nx\n```\n", "benign", "line 4: '```' is Markdown"),
         ("benign,illicit\nx,\n", None, "line 2: `illicit` is empty"),
         ("text,kind\nx,benign\ny,benign\n", "benign", "It begins 'text,kind'"),
         ("text,type\nx,prompt\ny,reply\nz,prompt\n", "benign", "line 4: .* looks like a header"),
