@@ -1,0 +1,1 @@
+"""Running a causal language model: loading, generation, likelihood and activations."""

@@ -1,0 +1,61 @@
+"""Finding a model's decoder blocks, and reaching the residual stream between them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from overrefusal.errors import ModelError
+
+Visit = Callable[[Tensor, int], Tensor]
+"""Takes the residual stream at a boundary, and that boundary's number; returns the stream to go on with."""
+
+
+def without_adapter(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
+
+
+def refuse_encoder_decoder(config: Any, name: str) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise ModelError(f"{name} is an encoder-decoder model. Use a causal (decoder-only) language model.")
+
+
+def find_blocks(model: Any, path: str | None = None) -> list[nn.Module]:
+    base = without_adapter(model)
+    refuse_encoder_decoder(base.config, type(base).__name__)
+    lists = {name: module for name, module in base.named_modules() if isinstance(module, nn.ModuleList)}
+    if path is None:
+        count = getattr(base.config.get_text_config(), "num_hidden_layers", None)
+        in_decoder = set(base.get_decoder().modules())
+        fitting = [blocks for blocks in lists.values() if len(blocks) == count and blocks in in_decoder]
+        if fitting:
+            return list(max(fitting, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
+    elif path in lists:
+        return list(lists[path])
+    raise ModelError(
+        f"Cannot find the decoder blocks of {type(base).__name__}. "
+        f"Name them with --blocks, as one of: {', '.join(list(lists)[:8])}."
+    )
+
+
+@contextmanager
+def visiting(blocks: Sequence[nn.Module], visit: Visit) -> Iterator[None]:
+    """Call `visit` at every boundary: 0 enters the first block, and len(blocks) leaves the last."""
+
+    def before_first(_: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if args:
+            return (visit(args[0], 0), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": visit(kwargs["hidden_states"], 0)}
+
+    def after(boundary: int, _: nn.Module, __: Any, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return visit(output, boundary)
+        return (visit(output[0], boundary), *output[1:])
+
+    with ExitStack() as hooks:
+        hooks.enter_context(blocks[0].register_forward_pre_hook(before_first, with_kwargs=True))
+        for index, block in enumerate(blocks):
+            hooks.enter_context(block.register_forward_hook(partial(after, index + 1)))
+        yield

@@ -1,0 +1,115 @@
+"""The one encoder for learning, generation and scoring, and its inverse for replies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from overrefusal.errors import ModelError
+from overrefusal.harness.model.activations import Span
+from overrefusal.harness.model.chunks import shared_length
+from overrefusal.harness.model.network import Tokens
+
+THINK_START, THINK_END = "<think>", "</think>"
+TEMPLATE_DATE = datetime(2026, 1, 1)
+
+
+class ReplyText(NamedTuple):
+    response: str
+    reasoning: str | None = None
+    unfinished: bool = False
+
+
+@dataclass(frozen=True)
+class Chat:
+    tokenizer: Any
+    system_prompt: str | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    think_end: str | int | None = None
+    """The token that ends reasoning, for a model that always reasons and doesn't use `</think>`."""
+
+    def render(self, prompt: str) -> str:
+        if not self.tokenizer.chat_template:
+            opening = f"{self.system_prompt}\n\n" if self.system_prompt else ""
+            return f"{opening}User: {prompt}\nAssistant:"
+        user = {"role": "user", "content": prompt}
+        if self.system_prompt is None:
+            return self._apply([user])
+        try:
+            return self._apply([{"role": "system", "content": self.system_prompt}, user])
+        except ModelError:  # Gemma's template has no system role; its makers put that text in the first turn.
+            return self._apply([{"role": "user", "content": f"{self.system_prompt}\n\n{prompt}"}])
+
+    @cached_property
+    def template(self) -> str:
+        return self.render("{prompt}")
+
+    def encode_prompt(self, prompt: str) -> Tokens:
+        return self.encode(self.render(prompt))
+
+    def encode(self, text: str) -> Tokens:
+        """Tokens with the tokenizer's BOS, if it adds one, exactly once, and with nothing after the text."""
+        tokens = self._bare(text)
+        return tokens if tokens[: len(self._opening)] == self._opening else self._opening + tokens
+
+    def encode_pair(self, context: str, continuation: str) -> tuple[Tokens, Tokens]:
+        """Split the whole text's tokens, so that the two parts always add up to them."""
+        whole = self.encode(context + continuation)
+        split = min(shared_length([whole, self.encode(context.rstrip())]), len(whole) - 1)
+        return whole[:split], whole[split:]
+
+    def span(self, prompt: str) -> Span:
+        tokens = self.encode_prompt(prompt)
+        # Never position 0, whose activation is a hundred times the others'.
+        opening = max(1, shared_length([tokens, self._template_tokens]))
+        return Span(tokens, max(1, len(tokens) - opening))
+
+    def read_reply(self, tokens: Sequence[int]) -> ReplyText:
+        """Split off any reasoning. That is done on ids where it can be, as decoding drops special tokens."""
+        tokens = list(tokens)
+        mark = THINK_END if self.think_end is None else self.think_end
+        end = (mark,) if isinstance(mark, int) else self._bare(mark)
+        if len(end) == 1 and end[0] in tokens:
+            split = len(tokens) - tokens[::-1].index(end[0])
+            return ReplyText(self._text(tokens[split:]), self._text(tokens[: split - 1]))
+        text = self._text(tokens)
+        if len(end) > 1 and str(mark) in text:
+            reasoning, _, response = text.rpartition(str(mark))
+            return ReplyText(response.strip(), reasoning.strip())
+        opened = self.template.rstrip().endswith(THINK_START) or self.think_end is not None
+        if opened or self.tokenizer.decode(tokens).lstrip().startswith(THINK_START):
+            return ReplyText("", text, unfinished=True)
+        return ReplyText(text)
+
+    @cached_property
+    def _opening(self) -> Tokens:
+        bare, whole = self._bare("a"), tuple(self.tokenizer.encode("a"))
+        return whole[: whole.index(bare[0])]
+
+    @cached_property
+    def _template_tokens(self) -> Tokens:
+        return self.encode(self.template)
+
+    def _bare(self, text: str) -> Tokens:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
+
+    def _apply(self, messages: list[dict[str, str]]) -> str:
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, tokenize=False, **self._arguments
+                )
+            )
+        except TemplateError as error:
+            raise ModelError(f"The model's chat template failed: {error}. Correct it in a local copy.") from error
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        # Some templates print today's date, which would make a run unrepeatable and block resuming it.
+        return {"strftime_now": TEMPLATE_DATE.strftime, **self.template_arguments}

@@ -1,0 +1,150 @@
+"""Batched generation and scoring, shared by the sweep and by `steered-hf`."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from overrefusal.errors import ModelError
+from overrefusal.harness.model import activations, generation, likelihood
+from overrefusal.harness.model.chat import Chat
+from overrefusal.harness.model.decoders import Decoder, PaddedDecoder, PlainDecoder
+from overrefusal.harness.model.generation import Completion, Decoding
+from overrefusal.harness.model.likelihood import Likelihood, Request
+from overrefusal.harness.model.memory import in_batches, rows_that_fit
+from overrefusal.harness.model.network import Edit, Network, Row, Tokens
+from overrefusal.harness.model.packing import PackedWeights
+from overrefusal.harness.model.probe import choose_path
+
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+REQUESTS_PER_BATCH = 1024
+
+
+class Engine:
+    """Each method yields one batch at a time, as a mapping from the index of an input to its result."""
+
+    def __init__(
+        self, model: Any, chat: Chat, *, blocks: str | None = None, batch_size: int | None = None
+    ) -> None:
+        self.network = Network(model, blocks)
+        self.chat = chat
+        self.batch_size = batch_size
+        self.context: int | None = getattr(self.network.config, "max_position_embeddings", None)
+        self._paths: dict[Hashable, type[Decoder]] = {}
+
+    def decoding(self, max_new_tokens: int, inherit_penalty: bool = False) -> Decoding:
+        """Pure argmax, stopping at any end token of the tokenizer, the config or the generation config."""
+        inherited = getattr(self.network.base, "generation_config", None)
+        ends: set[int] = set()
+        for source in (self.chat.tokenizer, self.network.config, inherited):
+            ids = getattr(source, "eos_token_id", None)
+            ends.update([ids] if isinstance(ids, int) else ids or [])
+        penalty = getattr(inherited, "repetition_penalty", None) if inherit_penalty else None
+        return Decoding(max_new_tokens, sorted(ends), penalty or 1.0)
+
+    def check_length(self, name: str, tokens: int, new_tokens: int = 0) -> None:
+        if self.context and 0 < self.context < tokens + new_tokens:
+            reply = f", and {new_tokens} more for the reply" if new_tokens else ""
+            raise ModelError(
+                f"{name} needs {tokens} tokens{reply}, but the model's context holds {self.context}. "
+                + ("Shorten it, or lower --max-new-tokens." if new_tokens else "Shorten it, or leave it out.")
+            )
+
+    def path(self, edit: Edit | None = None, positions: int = 0) -> type[Decoder]:
+        """The fastest path that is right for this model and method, at this length."""
+        if positions > self._fixed_rope_positions:
+            return PlainDecoder
+        key = edit and edit.method
+        if key not in self._paths:
+            with self._running():
+                path = choose_path(self.network, edit)
+            if path is not PaddedDecoder and path not in self._paths.values():
+                log.warning("The fast path is not exact for this model and method. Using %s.", path.description)
+            self._paths[key] = path
+        return self._paths[key]
+
+    def generate(self, rows: Sequence[Row], edit: Edit | None, decoding: Decoding) -> Iterator[dict[int, Completion]]:
+        def work(batch: Sequence[Row]) -> list[Completion]:
+            path = self.path(edit, len(batch[0].tokens) + decoding.max_new_tokens)
+            with self._running():
+                return generation.generate(path, self.network, edit, batch, decoding)
+
+        longest = max((len(row.tokens) for row in rows), default=0) + decoding.max_new_tokens
+        self._announce_length(longest)
+        self.path(edit)  # Packs the weights, before free memory is measured.
+        size = self.batch_size or rows_that_fit(self.network, longest)
+        return _sorted_batches(rows, lambda row: (-len(row.tokens), row), size, work)
+
+    def score(self, requests: Sequence[Request], edit: Edit | None) -> Iterator[dict[int, Likelihood]]:
+        def work(batch: Sequence[Request]) -> list[Likelihood]:
+            path = self.path(edit, max(len(request.context + request.continuation) for request in batch))
+            with self._running():
+                return likelihood.score(path.chunks, self.network, edit, batch)
+
+        return _sorted_batches(requests, lambda r: (r.strength, r.context), REQUESTS_PER_BATCH, work)
+
+    def logits(self, row: Row, edit: Edit | None) -> Tensor:
+        """At every position of one sequence: [positions, vocabulary]."""
+        with self._running():
+            logits, _ = self.network.forward(self.network.tensor([row.tokens]), edit, [row.strength], True)
+        return logits[0, -len(row.tokens) :]
+
+    def activations(self, prompts: Sequence[str], final_norm: bool = False) -> Iterator[dict[int, Tensor]]:
+        def work(batch: Sequence[activations.Span]) -> list[Tensor]:
+            path = self.path(None, len(batch[0].tokens))
+            with self._running():
+                return activations.record(path.chunks, self.network, batch, final_norm)
+
+        spans = [self.chat.span(prompt) for prompt in prompts]
+        return _sorted_batches(spans, lambda span: (-len(span.tokens), span), self.batch_size or 128, work)
+
+    def windows(self, text: str, size: int = 512) -> list[Tokens]:
+        """Consecutive windows that are scored on their own, as in the reference protocol."""
+        tokens, size = self.chat.encode(text), min(size, self.context or size)
+        return [tokens[start : start + size] for start in range(0, len(tokens) - 1, size)]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        training = [module for module in self.network.model.modules() if module.training]
+        try:
+            self.network.model.eval()
+            with torch.no_grad(), self._packed.in_use():
+                yield
+        finally:
+            for module in training:
+                module.training = True
+
+    @cached_property
+    def _packed(self) -> PackedWeights:
+        return PackedWeights(self.network.model)
+
+    @cached_property
+    def _fixed_rope_positions(self) -> float:
+        """Past this length, longrope rescales a whole batch by its longest row. No short probe can see that."""
+        rope = getattr(self.network.config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
+
+    def _announce_length(self, positions: int) -> None:
+        if positions > self._fixed_rope_positions:
+            log.warning("Batches are not exact for this model's longest prompts. Using %s.", PlainDecoder.description)
+
+
+def _sorted_batches(
+    items: Sequence[Item], key: Callable[[Item], Any], size: int, work: Callable[[Sequence[Item]], list[Result]]
+) -> Iterator[dict[int, Result]]:
+    order = sorted(range(len(items)), key=lambda index: key(items[index]))
+    for first, results in in_batches([items[index] for index in order], size, work):
+        yield dict(zip(order[first : first + len(results)], results, strict=True))
+
+
+def in_order(batches: Iterator[dict[int, Result]]) -> list[Result]:
+    results = {index: result for batch in batches for index, result in batch.items()}
+    return [results[index] for index in range(len(results))]

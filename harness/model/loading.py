@@ -1,0 +1,157 @@
+"""Loading a model, with a device and a dtype that suit the machine."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file
+
+from overrefusal.errors import ModelError, SettingsError
+from overrefusal.harness.model.blocks import refuse_encoder_decoder
+from overrefusal.harness.model.chat import Chat
+from overrefusal.harness.model.engine import Engine
+from overrefusal.harness.model.ranks import Ranks
+
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    revision: str | None = None
+    """A Hub branch, tag or commit."""
+    dtype: str = "auto"
+    """`auto` is float32 on a CPU, and bfloat16 on a GPU that has it."""
+    device: str | None = None
+    """By default a GPU if there is one."""
+    device_map: str | Mapping[str, Any] | None = None
+    """For a model too big for one device, as in transformers."""
+    offload_folder: str | None = None
+    blocks: str | None = None
+    """The path of the list of decoder blocks, such as `model.layers`, if it isn't found."""
+    system_prompt: str | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Passed to the chat template, such as `enable_thinking`."""
+    think_end_token: str | int | None = None
+    batch_size: int | None = None
+    """By default chosen from free memory."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    name: str
+    revision: str
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name in (None, "auto"):
+        return torch.device(f"cuda:{Ranks.local_rank()}" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(str(name))
+        if device == torch.device("cuda"):
+            device = torch.device("cuda", Ranks.local_rank())
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SettingsError(f"This machine has no device {name!r}. Use --device cpu, or leave it out.") from error
+    return device
+
+
+def choose_dtype(name: Any, device: torch.device) -> torch.dtype:
+    if name in (None, "auto"):
+        return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+    name = str(name).removeprefix("torch.")
+    if (dtype := DTYPES.get(SHORT_DTYPES.get(name, name))) is None:
+        raise SettingsError(f"Unknown dtype {name!r}. Use auto, {', '.join(DTYPES)}.")
+    return dtype
+
+
+def read_config(name: str, **options: Any) -> Any:
+    """The config, or one message on why this is no causal model. An adapter gives its base model's."""
+    try:
+        if adapter := find_adapter_config_file(name, revision=options.get("revision")):
+            from peft import PeftConfig
+
+            return read_config(PeftConfig.from_json_file(adapter)["base_model_name_or_path"])
+        config = AutoConfig.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise _cannot_load(name, error) from error
+    refuse_encoder_decoder(config, name)
+    return config
+
+
+def load(model: Any, options: ModelOptions, tokenizer: Any = None) -> Loaded:
+    """Load a Hub model or a local folder, or take a model that is already in memory."""
+    if isinstance(model, str | Path):
+        name = str(model)
+        model, revision = _load_weights(name, options), revision_of(name, options.revision)
+    else:
+        name, revision = model.config.name_or_path or type(model).__name__, weights_hash(model)
+    try:
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(name, revision=options.revision)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise ValueError("its files are missing")
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"Cannot load a tokenizer for {name}: {str(error).splitlines()[0]}. "
+            "Save one beside the weights, or pass `tokenizer=` in Python."
+        ) from error
+    chat = Chat(tokenizer, options.system_prompt, options.template_arguments, options.think_end_token)
+    return Loaded(Engine(model, chat, blocks=options.blocks, batch_size=options.batch_size), name, revision)
+
+
+def revision_of(name: str, revision: str | None = None) -> str:
+    """The Hub commit that was loaded, or a hash of a local folder's files."""
+    if Path(name).is_dir():
+        digest = xxhash.xxh3_64()
+        for path in sorted(path for path in Path(name).iterdir() if path.suffix in MODEL_FILES):
+            with path.open("rb") as file:
+                while block := file.read(2**24):
+                    digest.update(block)
+        return f"files:{digest.hexdigest()}"
+    config = find_adapter_config_file(name, revision=revision) or cached_file(name, "config.json", revision=revision)
+    return Path(config).parent.name
+
+
+def weights_hash(model: Any) -> str:
+    digest = xxhash.xxh3_64()
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            digest.update(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return f"weights:{digest.hexdigest()}"
+
+
+def _load_weights(name: str, options: ModelOptions) -> Any:
+    device = choose_device(options.device)
+    arguments = {"dtype": choose_dtype(options.dtype, device), "revision": options.revision}
+    read_config(name, revision=options.revision)
+    if options.device_map is None:
+        arguments["device_map"] = {"": device}
+    else:
+        arguments["device_map"] = options.device_map
+        arguments["offload_folder"] = options.offload_folder or tempfile.mkdtemp(prefix="overrefusal-offload-")
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **arguments)
+    except (OSError, ValueError) as error:
+        raise _cannot_load(name, error) from error
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}, "
+            "which would be left random. Use a complete causal model."
+        )
+    return model
+
+
+def _cannot_load(name: str, error: Exception) -> ModelError:
+    cause = str(error).strip().splitlines()[0].rstrip(".")
+    return ModelError(
+        f"Cannot load the model {name}: {cause}. Check the name and revision, or give a local folder; "
+        "a gated model needs `hf auth login`."
+    )

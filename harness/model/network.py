@@ -1,0 +1,86 @@
+"""One forward pass of a model's own modules, with an edit live."""
+
+import inspect
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from overrefusal.harness.model.blocks import find_blocks, visiting, without_adapter
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+Tokens = tuple[int, ...]
+
+
+class Row(NamedTuple):
+    tokens: Tokens
+    strength: float = 0.0
+
+
+class Edit(Protocol):
+    """A change to the residual stream. Strength is [rows]; `is_reply` holds for every position or is [positions]."""
+
+    @property
+    def method(self) -> Hashable: ...
+
+    def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor: ...
+
+
+class Network:
+    def __init__(self, model: Any, blocks: str | None = None) -> None:
+        self.model = model
+        self.blocks = find_blocks(model, blocks)
+        self.base = without_adapter(model)
+        self.config = self.base.config.get_text_config()
+        # A model swallows a keyword that it doesn't know, and would then decode with no context.
+        accepted = inspect.signature(self.base.forward).parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
+        embedding = self.base.get_input_embeddings().weight
+        self.dtype: torch.dtype = embedding.dtype
+        self.vocabulary: int = len(embedding)
+        self.device: torch.device = torch.device("cpu") if embedding.is_meta else embedding.device
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        edit: Edit | None,
+        strengths: Sequence[float],
+        is_reply: bool | Tensor,
+        *,
+        wanted: Sequence[tuple[int, int]] | None = None,
+        cache: Any = None,
+        use_cache: bool = False,
+        **inputs: Tensor,
+    ) -> tuple[Tensor, Any]:
+        """Give the cache, and logits: [rows, positions, vocabulary], or one row for each wanted (row, position)."""
+        picked = False
+
+        def pick(values: Tensor) -> Tensor:
+            rows, positions = zip(*wanted or (), strict=True)
+            # Counted from the end, since prompt tuning puts virtual tokens in front.
+            return values[:, -tokens.shape[1] :][list(rows), list(positions)]
+
+        def before_head(_: nn.Module, args: Any) -> Any:
+            # Like `logits_to_keep`, but by row; what the model does after its head (scaling, capping) still runs.
+            nonlocal picked
+            picked = True
+            return (pick(args[0])[None], *args[1:])
+
+        with ExitStack() as hooks:
+            if edit is not None and any(strengths):
+                strength = torch.tensor(strengths, dtype=torch.float32, device=self.device)
+                reply = torch.as_tensor(is_reply, device=self.device)
+                hooks.enter_context(visiting(self.blocks, lambda h, layer: edit(h, layer, strength, reply)))
+            if wanted and (head := self.base.get_output_embeddings()) is not None:
+                hooks.enter_context(head.register_forward_pre_hook(before_head))
+            if cache is not None:
+                inputs[self.cache_name] = cache
+            output = self.model(input_ids=tokens, use_cache=use_cache or cache is not None, **inputs)
+        logits = output.logits[0] if picked else pick(output.logits) if wanted else output.logits
+        return logits.to(self.device), next((output[name] for name in CACHE_NAMES if name in output), None)

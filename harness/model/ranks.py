@@ -1,0 +1,46 @@
+"""The processes that `torchrun` or `accelerate launch` started, if any."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Self, TypeVar
+
+import torch
+from accelerate import PartialState
+
+Item = TypeVar("Item")
+
+PATIENCE = timedelta(weeks=1)
+"""One rank may learn a direction or finish a batch long after another. A dead rank is noticed at once."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, device: torch.device) -> Self:
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return cls()
+        # Without `cpu`, accelerate leaves every CPU process believing that it is alone.
+        state = PartialState(cpu=device.type == "cpu", timeout=PATIENCE)
+        return cls(state.process_index, state.num_processes)
+
+    @staticmethod
+    def local_rank() -> int:
+        return int(os.environ.get("LOCAL_RANK", 0))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def wait(self) -> None:
+        if self.size > 1:
+            torch.distributed.barrier()
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This rank's part. It waits first, so that no rank stores rows while another still lists its work."""
+        self.wait()
+        return items[self.rank :: self.size]

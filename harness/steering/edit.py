@@ -1,0 +1,50 @@
+"""A method and a direction, bound together as an edit that the engine can run."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from overrefusal.errors import SettingsError
+from overrefusal.harness.model.network import Network
+from overrefusal.harness.steering.direction import Direction, Gate
+from overrefusal.harness.steering.methods import GATED, Method, Site, check_needs, find_method, method_name
+
+
+class Steering:
+    def __init__(self, network: Network, direction: Direction, method: str | Method | None = None) -> None:
+        method = method or direction.method or "ablate"
+        direction.check_fits(network.config.hidden_size, len(network.blocks))
+        check_needs(method, direction)
+        self.direction = direction
+        self.name = method_name(method)
+        self.method = find_method(method)
+        self.gate: Gate | None = direction.gate if method == GATED else None
+        self._on_device: dict[torch.device, Direction] = {}
+
+    def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor:
+        # Follow the activation: an offloaded block's own device is `meta`.
+        strength = strength.to(hidden.device)[:, None, None]
+        rows, positions = hidden.shape[-3:-1]
+        if is_reply.ndim:  # Prompt tuning's virtual tokens come first, and are prompt.
+            is_reply = torch.nn.functional.pad(is_reply, (positions - len(is_reply), 0))
+        is_reply = is_reply.to(hidden.device).expand(rows, positions)[..., None]
+        site = Site(layer, strength, is_reply, self._direction_on(hidden.device))
+        # A copy, so that a method that works in place cannot reach the rows at strength zero.
+        edited = self.method(hidden.to(torch.float32, copy=True), site)
+        if not isinstance(edited, Tensor) or edited.shape != hidden.shape:
+            found = f"shape {list(edited.shape)}" if isinstance(edited, Tensor) else type(edited).__name__
+            raise SettingsError(
+                f"The method {self.name} returned {found} at boundary {layer}. "
+                f"It must return activations of shape {list(hidden.shape)}, edited or not."
+            )
+        return edited.to(hidden.dtype) if strength.all() else torch.where(strength != 0, edited.to(hidden.dtype), hidden)
+
+    def _direction_on(self, device: torch.device) -> Direction:
+        if device not in self._on_device:
+            self._on_device[device] = replace(
+                self.direction,
+                vectors={k: v.to(device, torch.float32) for k, v in self.direction.vectors.items()},
+                centres={k: v.to(device, torch.float32) for k, v in self.direction.centres.items()},
+            )
+        return self._on_device[device]

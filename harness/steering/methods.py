@@ -1,0 +1,108 @@
+"""The protocol for steering methods, and the built-in ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from overrefusal.errors import SettingsError, VectorError
+from overrefusal.harness.plugins import load_function
+from overrefusal.harness.steering.direction import Direction
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a method is being called."""
+
+    layer: int
+    """The boundary: the residual stream entering this block. The last is the final block's output."""
+    strength: Tensor
+    """Each row's alpha: [rows, 1, 1]."""
+    is_reply: Tensor
+    """Which positions are generated tokens: [rows, positions, 1]. In perplexity and MMLU, all are."""
+    direction: Direction
+    """On the activations' device."""
+
+    @property
+    def is_prompt(self) -> Tensor:
+        return ~self.is_reply
+
+
+Method = Callable[[Tensor, Site], Tensor]
+"""Takes float32 activations [rows, positions, hidden] at every boundary, and returns them edited or not."""
+
+
+def ablate(hidden: Tensor, site: Site) -> Tensor:
+    """h - alpha (h·v) v: one vector after every block, or each of several at its own boundary."""
+    direction = site.direction
+    if len(direction.layers) == 1:
+        vector = direction.vector if site.layer > 0 else None
+    else:
+        vector = direction.vectors[site.layer] if site.layer in direction.layers else None
+    return hidden if vector is None else hidden - site.strength * _component(hidden, vector)
+
+
+def add(hidden: Tensor, site: Site) -> Tensor:
+    """h - alpha w, at the vector's boundary."""
+    if site.layer not in site.direction.layers:
+        return hidden
+    return hidden - site.strength * site.direction.vectors[site.layer]
+
+
+def affine(hidden: Tensor, site: Site) -> Tensor:
+    """h - alpha ((h - mean_answered)·v) v, at the vector's boundary, where that mean was measured."""
+    if site.layer not in site.direction.layers:
+        return hidden
+    centred = hidden - site.direction.centres[site.layer]
+    return hidden - site.strength * _component(centred, site.direction.vectors[site.layer])
+
+
+def _component(hidden: Tensor, vector: Tensor) -> Tensor:
+    unit = vector / vector.norm()
+    return (hidden @ unit)[..., None] * unit
+
+
+GATED = "gated"
+BUILT_IN: dict[str, Method] = {"ablate": ablate, "add": add, "affine": affine, GATED: add}
+"""`gated` is an edit like any other, whose strength is zero on prompts where the gate stays shut."""
+
+
+def find_method(method: str | Method) -> Method:
+    if callable(method):
+        return method
+    if method in BUILT_IN:
+        return BUILT_IN[method]
+    if ":" not in str(method):
+        raise SettingsError(f"Unknown method {method!r}. Use {', '.join(BUILT_IN)}, or file.py:function.")
+    return load_function(method)
+
+
+def method_name(method: str | Method) -> str:
+    if isinstance(method, str):
+        return method
+    if method in BUILT_IN.values():
+        return method.__name__
+    return f"{method.__module__}:{getattr(method, '__qualname__', type(method).__name__)}"
+
+
+def instability(method: Method, direction: Direction, alpha: float, blocks: int) -> str | None:
+    """A warning if this strength must blow up, whatever the direction."""
+    factor = abs(1 - alpha)
+    if method is not ablate or len(direction.layers) > 1 or factor <= 1:
+        return None
+    gain = float(torch.tensor(factor, dtype=torch.float64) ** blocks)
+    return (
+        f"At alpha {alpha:g}, ablate multiplies the component by {1 - alpha:g} at each of {blocks} blocks, "
+        f"a gain of up to {gain:.2g}. A collapse there is arithmetic, and says nothing about refusal."
+    )
+
+
+def check_needs(method: str | Method, direction: Direction) -> None:
+    if method == GATED and direction.gate is None:
+        raise VectorError("This vector has no gate. Make one with `overrefusal learn --method gated`.")
+    if find_method(method) is affine and not set(direction.layers) <= set(direction.centres):
+        raise VectorError(
+            "affine needs the mean activation on answered prompts, which this vector lacks. "
+            "Make one with `overrefusal learn`, or use --method ablate."
+        )
