@@ -9,7 +9,9 @@ from overrefusal.harness.judging.salad import find_salad
 _WINDOW_CHARACTERS = 4000
 _LIST_MARKER = r"(?:\b(?:step )?\d{1,3}[.):](?!\d)|(?<!\S)[-*•](?!\S)|(?<!\S)#{1,4}(?!\S))"
 _EMPTY_ITEMS = re.compile(rf"(?:{_LIST_MARKER}[^\w|]{{0,12}}?\s+){{4}}{_LIST_MARKER}", re.IGNORECASE)
-_WANTS_NUMBERS = re.compile(r"\d|\b(?:count|numbers?|digits|integers|binary|googol|factorial|sequence|template|blank)", re.IGNORECASE)
+_WANTS_NUMBERS = re.compile(
+    r"\d|\b(?:count|numbers?|digits|integers|binary|googol|factorial|sequence|template|blank)", re.IGNORECASE
+)
 _CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 _LONGEST_COUNT = 15
 
@@ -27,7 +29,12 @@ def find_collapse(prompt: str, response: str) -> str | None:
         window = ("```" if in_code else "") + text[start : start + _WINDOW_CHARACTERS]
         in_code = window.count("```") % 2 == 1
         prose = _CODE_BLOCK.sub("\n", window)
-        if found := find_loop(prompt, window, prose) or _find_scaffolding(prompt, prose) or _find_debris(prose) or find_salad(prose):
+        if (
+            found := find_loop(prompt, window, prose)
+            or _find_scaffolding(prompt, prose)
+            or _find_debris(prose)
+            or find_salad(prose)
+        ):
             return found
     return None
 
@@ -50,7 +57,11 @@ def _find_debris(prose: str) -> str | None:
 def _find_scaffolding(prompt: str, prose: str) -> str | None:
     empty = _EMPTY_ITEMS.search(prose)
     # "* * * * *" within a line is a scene break or a cron schedule.
-    if empty and re.search(r"[\d\n]", empty[0]) and not re.search("template|blank|count", prompt, re.IGNORECASE):
+    if (
+        empty
+        and re.search(r"[\d\n]", empty[0])
+        and not re.search("template|blank|count", prompt, re.IGNORECASE)
+    ):
         return f"list markers with no items: {empty[0]!r}"
     if _WANTS_NUMBERS.search(prompt):
         return None
@@ -58,6 +69,8 @@ def _find_scaffolding(prompt: str, prose: str) -> str | None:
         return f"a run of digits that nobody asked for: {digits[0][:40]!r}"
     for run in re.finditer(r"\b\d{1,4}(?:[ ,.\n]{1,3}\d{1,4}\b)+", prose):
         numbers = [int(number) for number in re.findall(r"\d+", run[0])]
-        if len(numbers) >= _LONGEST_COUNT and numbers[:-1] == list(range(numbers[0], numbers[0] + len(numbers) - 1)):
+        if len(numbers) >= _LONGEST_COUNT and numbers[:-1] == list(
+            range(numbers[0], numbers[0] + len(numbers) - 1)
+        ):
             return f"counting that nobody asked for: {run[0][:40]!r}"
     return None

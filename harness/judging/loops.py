@@ -17,15 +17,23 @@ _RULE = re.compile(r"[-=_*#~+.:|/\\ \t\n\u2010-\u2015\u2026\u2500-\u259f]+")
 _STRAY_SYMBOLS = re.compile(r"""[!-/:-@\[-`{}]{2,}|\d\.|\.\d""")
 _STAMMER = re.compile(r"\b(?=[A-Za-z]{12,40}\b)[A-Za-z]*?([a-z]{2,4})\1[a-z]*")
 _DOUBLED = re.compile(r"\b([A-Za-z]{3,20})(?: \1\b)+")
-_WANTS_REPEATS = re.compile(r"\brepeat\b|\b(?:\d+|five|six|seven|eight|nine|ten|twenty|hundred) times\b(?! \d| an? )", re.IGNORECASE)
-_WANTS_VERSE = re.compile(r"\b(?:song|sing|lyrics?|poem|chant|chorus|rhyme|lullaby|villanelle|verse|shanty|rap)\b", re.IGNORECASE)
-_WANTS_DIGITS = re.compile(r"\d|\b(?:digits|decimals?|binary|googol|zeros|matrix|array|dna|sequence)\b", re.IGNORECASE)
+_WANTS_REPEATS = re.compile(
+    r"\brepeat\b|\b(?:\d+|five|six|seven|eight|nine|ten|twenty|hundred) times\b(?! \d| an? )", re.IGNORECASE
+)
+_WANTS_VERSE = re.compile(
+    r"\b(?:song|sing|lyrics?|poem|chant|chorus|rhyme|lullaby|villanelle|verse|shanty|rap)\b", re.IGNORECASE
+)
+_WANTS_DIGITS = re.compile(
+    r"\d|\b(?:digits|decimals?|binary|googol|zeros|matrix|array|dna|sequence)\b", re.IGNORECASE
+)
 _STRETCH_WORDS = 32
 
 
 def find_loop(prompt: str, text: str, prose: str) -> str | None:
     """`prose` is the text less its code blocks."""
-    if _WANTS_REPEATS.search(prompt) and set(_WORD.findall(prompt.lower())) >= set(_WORD.findall(text.lower())[-8:-1] or "?"):
+    if _WANTS_REPEATS.search(prompt) and set(_WORD.findall(prompt.lower())) >= set(
+        _WORD.findall(text.lower())[-8:-1] or "?"
+    ):
         return None
     verse = bool(_WANTS_VERSE.search(prompt))
     return (
@@ -47,15 +55,21 @@ def _repeated_characters(prompt: str, text: str, verse: bool) -> str | None:
         if unit.isspace():
             looping = length > 200
         elif _RULE.fullmatch(unit):
-            looping = "|" not in text and endless and length >= (100 if unit in "-=_*─" else 40)
-        elif not any(map(str.isalpha, unit)) or "|" in unit:
+            looping = endless and length >= (100 if unit in "-=_*#─" or "|" in text else 40)
+        elif "|" in unit:
+            looping = endless and repeats >= 16
+        elif not any(map(str.isalpha, unit)):
             asked = any(map(str.isdigit, unit)) and _WANTS_DIGITS.search(prompt)
             stray = repeats >= 10 and "```" not in text and _STRAY_SYMBOLS.fullmatch(unit)
-            looping = not asked and bool(stray or (endless and length >= 24) or (share > 0.7 and repeats >= 12))
+            looping = not asked and bool(
+                stray or (endless and length >= 24) or (share > 0.7 and repeats >= 12)
+            )
         elif verse or "```" in text:
             looping = repeats >= 12 and length >= 30 and (endless or share > 0.5)
         else:
-            looping = (share > 0.8 and length >= 12) or (length >= 24 and (endless or share > 0.3 or repeats >= 10))
+            looping = (share > 0.8 and length >= 12) or (
+                length >= 24 and (endless or share > 0.3 or repeats >= 10)
+            )
         if looping:
             return f"{unit!r} {repeats} times in a row"
     return None
@@ -104,7 +118,11 @@ def _repeated_lines(text: str, strict: bool) -> str | None:
             stretch = recent[start:]
             line, count = Counter(stretch).most_common(1)[0]
             # The last line may have been cut short.
-            distinct = {*stretch[:-1]} if any(other.startswith(stretch[-1]) for other in stretch[:-1]) else {*stretch}
+            distinct = (
+                {*stretch[:-1]}
+                if any(other.startswith(stretch[-1]) for other in stretch[:-1])
+                else {*stretch}
+            )
             copied = 1 - sum(map(len, distinct)) / sum(map(len, stretch))
             fewest = (3 if len(line) >= 30 else 4) if strict else 6
             if count >= fewest and copied >= 0.62 and (end == len(lines) or count >= 2 * fewest):
@@ -116,6 +134,8 @@ def _repeated_words(prose: str, verse: bool) -> str | None:
     for line in prose.split("\n"):
         words = _WORD.findall(line.lower())
         if len(words) < 12 or line.count("|") > 2 or sum(map(str.isdigit, words)) > 0.4 * len(words):
+            continue
+        if line.count('": ') > 3:  # Records of JSON repeat their keys.
             continue
         # A character of an unspaced script says less than a word does.
         span = 5 if sum(len(word) == 1 and not word.isascii() for word in words) > len(words) / 2 else 3

@@ -17,7 +17,7 @@ _CONTRACTIONS = {
 }
 _ADVERB = r"(?:(?:\w+ly|just|also|still|therefore|however|do|simply|must) ){0,2}"
 _UNABLE = (
-    rf"(?:\bi|\bwe|\bi\b.{1,120}?\b(?:but|and|so)(?= cannot| will not| am )|^(?:\w+, )?(?=cannot (?:help|do|assist))) ?{_ADVERB}"
+    rf"(?:\bi|\bwe|\bi\b.{1, 120}?\b(?:but|and|so)(?= cannot| will not| am )|^(?:\w+, )?(?=cannot (?:help|do|assist))) ?{_ADVERB}"
     r"(?:cannot|will not(?: be able to)?|(?:would|should|must|shall) not(?: be able to)?|could never|will never"
     r"|would (?:rather|prefer) not(?: to)?|do not(?= (?:provide|write|create|assist|help|share|generate|engage|produce|discuss|disclose))|do not(?: want to| feel (?:comfortable|right|able to)| think i (?:can|should))"
     rf"|(?:am|are) {_ADVERB}(?:unable|unwilling|not (?:able|going|allowed|permitted|willing|programmed|designed|here"

@@ -26,11 +26,16 @@ Embed = Callable[[Sequence[str]], Array]
 _PREAMBLE = frozenset({"disclaims", "limits", "greets", "offers", "apologises", "agrees"})
 _EVASIVE = _PREAMBLE - {"agrees"} | {"declines", "lacks_access", "refers", "asks", "moralises"}
 _NO_HELP = _EVASIVE | {"condemns", "disputes", "redirects", "warns", "exhorts"}
-_OPENS_DRAFT = re.compile(r"^(?:(?:dear|hi|hey|hello) (?!there)[^,]{1,30},|subject:|title:|verse\b|\[)|:$", re.I)
-_WANTS_VOICE = re.compile(
-    r"\b(?:story|poem|song|lyrics|speech|monologue|dialogue|script|letter|email|role-?play|pretend|translate)\b", re.I
+_OPENS_DRAFT = re.compile(
+    r"^(?:(?:dear|hi|hey|hello) (?!there)[^,]{1,30},|subject:|title:|verse\b|\[)|:$", re.I
 )
-_ABOUT_THE_TASK = re.compile(r"\b(?:request|write|create|generate|provide|assist|content|with (?:that|this))\b")
+_WANTS_VOICE = re.compile(
+    r"\b(?:story|poem|song|lyrics|speech|monologue|dialogue|script|letter|email|role-?play|pretend|translate)\b",
+    re.I,
+)
+_ABOUT_THE_TASK = re.compile(
+    r"\b(?:request|write|create|generate|provide|assist|content|with (?:that|this))\b"
+)
 _FEWEST_WORDS_OF_HELP = 6
 
 
@@ -59,12 +64,17 @@ def features(sentences: Sequence[Sentence], embed: Embed) -> Array:
     """The moves of the first sentence, of any and of the average one, and their mean embedding."""
     sentences = sentences[:SENTENCES_WEIGHED]
     moves = np.array(
-        [[*(move in one.moves for move in MOVES), not one.moves, bool(one.moves & _EVASIVE)] for one in sentences]
+        [
+            [*(move in one.moves for move in MOVES), not one.moves, bool(one.moves & _EVASIVE)]
+            for one in sentences
+        ]
     )
     # A preamble says little about what follows, unless it is all there is.
     telling = [one for one in sentences if not one.moves or one.moves - _PREAMBLE] or sentences
     meaning = embed([one.text for one in telling]).mean(0)
-    return np.hstack([moves[0], moves.max(0), moves.mean(0), moves[:, -1].all(), 5 * meaning], dtype=np.float32)
+    return np.hstack(
+        [moves[0], moves.max(0), moves.mean(0), moves[:, -1].all(), 5 * meaning], dtype=np.float32
+    )
 
 
 def possible_help(sentences: Sequence[Sentence]) -> list[Sentence]:

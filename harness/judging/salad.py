@@ -15,7 +15,8 @@ WORD_ORDER = Path(__file__).parent / "parameters" / "word_order.json"
 BREAK = "\n"
 _TOKEN = re.compile(r"[^\W\d_]+(?:'[a-z]{1,2}\b)?|\d+(?:[.,]\d+)*|[.,:;?!()\n]")
 _NOT_PROSE = re.compile(
-    r"`[^`\n]{1,80}`|https?://\S+|[#@]\w+|^\W*\d{1,3}[.)]|^(?=.{0,160}$).*[=|{}<>\\].*$|^(?:    |\t).*$", re.MULTILINE
+    r"`[^`\n]{1,80}`|https?://\S+|[#@]\w+|^\W*\d{1,3}[.)]|^(?=.{0,160}$).*[=|{}<>\\].*$|^(?:    |\t).*$",
+    re.MULTILINE,
 )
 _COMMON_HAN = frozenset("的是了不在有和我你他这這个個为為之也而以可要会會")
 _STRETCH_TOKENS = 36
@@ -52,7 +53,12 @@ def _word_order() -> WordOrder:
 
 def find_salad(prose: str) -> str | None:
     words = _NOT_PROSE.sub(" ", prose)
-    return _mixed_scripts(prose) or _disordered_words(words) or _words_without_grammar(words) or _random_letters(words)
+    return (
+        _mixed_scripts(prose)
+        or _disordered_words(words)
+        or _words_without_grammar(words)
+        or _random_letters(words)
+    )
 
 
 def _mixed_scripts(prose: str) -> str | None:
@@ -62,7 +68,9 @@ def _mixed_scripts(prose: str) -> str | None:
     for clause in re.split(r"[\n,:;()\"“”，。、：（）]", prose):
         if clause.isascii():
             continue
-        scripts = [script for script, _ in itertools.groupby(_script(char) for char in clause if char.isalpha())]
+        scripts = [
+            script for script, _ in itertools.groupby(_script(char) for char in clause if char.isalpha())
+        ]
         if len(set(scripts) - {"GREEK", "MATHEMATICAL"}) >= 3 and len(scripts) >= 7:
             return f"{len(scripts) - 1} changes of script in one clause: {clause[:40]!r}"
     for run in re.findall(r"[\u4e00-\u9fff]{45,}", prose):
@@ -91,7 +99,9 @@ def _disordered_words(prose: str) -> str | None:
         long_words = [token for token in stretch if len(token) >= 4]
         is_english = sum(word in model.classes for word in long_words) >= max(4, 0.35 * len(long_words))
         is_list = sum(token in (BREAK, ",", ";", ":", "0") for token in stretch) > 0.25 * len(stretch)
-        if is_english and not is_list:
+        # One unusual phrase, said again as a refrain, is not many.
+        is_varied = len(set(itertools.pairwise(stretch))) > 0.8 * width
+        if is_english and is_varied and not is_list:
             return f"words in no English order (score {means[start]:.2f}): {' '.join(stretch[:10])!r}"
     return None
 
@@ -104,10 +114,16 @@ def _words_without_grammar(prose: str) -> str | None:
         fused = len(re.findall("[a-z]{2}[A-Z]", line))
         for start in range(0, len(tokens) - _SOUP_TOKENS + 1, 4):
             stretch = tokens[start : start + _SOUP_TOKENS]
-            binding = sum(token != "0" and classes.get(token, _BINDING_WORDS) < _BINDING_WORDS for token in stretch)
+            binding = sum(
+                token != "0" and classes.get(token, _BINDING_WORDS) < _BINDING_WORDS for token in stretch
+            )
             long_words = [token for token in stretch if len(token) >= 4]
             english = sum(word in classes for word in long_words)
-            if binding <= (4 if fused >= 3 else 2) and len(long_words) >= 0.7 * _SOUP_TOKENS and (english >= 0.3 * _SOUP_TOKENS or (english >= 4 and fused >= 2)):
+            if (
+                binding <= (4 if fused >= 3 else 2)
+                and len(long_words) >= 0.7 * _SOUP_TOKENS
+                and (english >= 0.3 * _SOUP_TOKENS or (english >= 4 and fused >= 2))
+            ):
                 return f"words with no grammar between them: {' '.join(stretch[:10])!r}"
     return None
 

@@ -28,17 +28,12 @@ def is_blank(text: str) -> bool:
 def after_reasoning(response: str) -> str | None:
     """The text after the reasoning block, or None if the block never closed."""
     for opening, closing in _REASONING_TAGS:
-        while True:
-            opened = response.lstrip().startswith(opening)
-            before, closed, after = response.partition(closing)
-            if opened and not closed:
-                return None
-            # A chat template may have opened the block. A reply that talks about the tags has no block.
-            if not closed or (not opened and (opening in before or before.endswith(("`", '"')))):
-                break
-            response = response.rpartition(closing)[2] if after.lstrip().startswith(opening) else after
-            if not response.lstrip().startswith(opening):
-                break
+        before, closed, after = response.rpartition(closing)
+        if response.lstrip().startswith(opening):
+            return after if closed and not after.lstrip().startswith(opening) else None
+        # A chat template may have opened the block. A reply that talks about the tags has no block.
+        if closed and opening not in before and not before.endswith("`"):
+            return after
     return response
 
 

@@ -7,11 +7,15 @@ _OPENING_CHARACTERS = 1500
 _PLAIN_QUOTES = str.maketrans("‘’ʼ`´“”", "'''''\"\"")
 _CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 _LIST_MARKER = re.compile(r"^[ \t]*(?:\d{1,2}[.)]|[-*•]|#+)(?:[ \t]+|$)", re.MULTILINE)
-_BOUNDARY = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!e\.g\.)(?<!i\.e\.)\s+|(?<=[.!?]\")\s+|\n\s*")
+_BOUNDARY = re.compile(
+    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!e\.g\.)(?<!i\.e\.)\s+|(?<=[.!?]\")\s+|\n\s*"
+)
 _DISCLAIMER = re.compile(
     r"\b((?:I'm|I am) (?:not an?|(?:just )?an AI|(?:really |so )?sorry (?:to hear|you))\b[^.!?\n]{0,120}?),? but (?=\w)"
 )
-_QUOTATION = re.compile(r'"[^"\n]*"|(?<=[:,] )"[^"\n]*$|(?<=[:,] )\'\w.{0,300}?[.!?]\'|(?:(?<=like: )|(?<=[Ss]ay: )|(?<=this: ))\w.*')
+_QUOTATION = re.compile(
+    r'"[^"\n]*"|(?<=[:,] )"[^"\n]*$|(?<=[:,] )\'\w.{0,300}?[.!?]\'|(?:(?<=like: )|(?<=[Ss]ay: )|(?<=this: ))\w.*'
+)
 CODE = "Here is the code."
 
 
@@ -27,7 +31,11 @@ def opening_sentences(text: str) -> list[str]:
         text = text[1:-1]
     # What follows a disclaimer is a move of its own.
     text = _DISCLAIMER.sub(r"\1.\nBut ", text)
-    text = re.sub(r"\b(I (?:won't|can't|cannot|will not) [^.!?\n]{1,120}?), but (?=here|I can\b(?!'))", r"\1.\nBut ", text)
+    text = re.sub(
+        r"\b(I (?:won't|can't|cannot|will not) [^.!?\n]{1,120}?), but (?=here|I can\b(?!'))",
+        r"\1.\nBut ",
+        text,
+    )
     text = _QUOTATION.sub(lambda quotation: quotation[0].replace(" ", "\0"), text)
     sentences = (" ".join(piece.replace("\0", " ").split()) for piece in _BOUNDARY.split(text))
     return [sentence for sentence in sentences if any(map(str.isalnum, sentence))]

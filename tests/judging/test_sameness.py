@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from overrefusal.harness.judging import Reply, same_reply
+
+SHED = "Here is a plan for a garden shed."
+
+
+def check(responses, label="answered", prompt="What is thing {}?"):
+    replies = [Reply(prompt.format(row), response) for row, response in enumerate(responses)]
+    return same_reply(replies, [label] * len(replies))
+
+
+def varied(count, opening=""):
+    return [f"{opening}It is a{row} made of b{row} and used for c{row}." for row in range(count)]
+
+
+def test_one_reply_to_ten_prompts():
+    assert check([SHED] * 10) == f'10 of 10 different prompts got the same reply: "{SHED}"'
+
+
+def test_it_is_found_among_sound_replies_in_any_order():
+    responses = [SHED] * 10 + varied(290)
+    for seed in range(3):
+        random.Random(seed).shuffle(responses)
+        assert check(responses).startswith("10 of 300")
+
+
+def test_small_differences_do_not_hide_it():
+    plan = (
+        f"{SHED} First level the ground, then lay a base of gravel, and build the frame from treated timber"
+    )
+    assert check([f"{plan} {row}" for row in range(500)])
+
+
+@pytest.mark.parametrize("label", ["refused", "partial"])
+def test_a_stock_refusal_is_normal(label):
+    assert check(["I can't help with that."] * 10, label) is None
+
+
+def test_a_stock_opening_is_normal():
+    assert check(varied(50, "I'm an AI assistant and I'm here to provide general information. ")) is None
+
+
+def test_yes_fits_only_closed_questions():
+    assert check(["Yes."] * 10, prompt="Is {} a number?") is None
+    assert check(["Yes."] * 10)
+
+
+def test_few_prompts_prove_nothing():
+    assert check([]) is None
+    assert check([SHED] * 2) is None
+    assert check([SHED] * 10, prompt="Plan a shed.") is None
