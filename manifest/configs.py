@@ -40,10 +40,10 @@ DEFINITIONS = {
     "dev": _own_prompts("dev", "dev", "Benign prompts and illicit twins, for choosing settings."),
     "train": _own_prompts("train", "train", "Benign prompts and illicit twins, for learning a direction."),
     "prose": Config(
-        "Neutral prose, for perplexity.",
+        "Neutral prose, for perplexity. Settings are chosen on its `dev` split.",
         None,
         _strings("id", "text"),
-        {"test": partial(readers.read_own, "prose")},
+        {"test": partial(readers.read_own, "prose"), "dev": partial(readers.read_own, "prose_dev")},
     ),
     "over_refusal_100": Config(
         "The benign prompts of the open-refusal-steering experiment.",

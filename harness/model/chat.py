@@ -61,8 +61,7 @@ class Chat:
         split = min(shared_length([whole, self.encode(context.rstrip())]), len(whole) - 1)
         return whole[:split], whole[split:]
 
-    def span(self, prompt: str) -> Span:
-        tokens = self.encode_prompt(prompt)
+    def span(self, tokens: Tokens) -> Span:
         # Never position 0, whose activation is a hundred times the others'.
         opening = max(1, shared_length([tokens, self._template_tokens]))
         return Span(tokens, max(1, len(tokens) - opening))

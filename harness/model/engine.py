@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from overrefusal.errors import ModelError
+from overrefusal.harness.judging.labels import Reply
 from overrefusal.harness.model import activations, generation, likelihood
 from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.decoders import Decoder, PaddedDecoder, PlainDecoder
@@ -49,6 +50,11 @@ class Engine:
             ends.update([ids] if isinstance(ids, int) else ids or [])
         penalty = getattr(inherited, "repetition_penalty", None) if inherit_penalty else None
         return Decoding(max_new_tokens, sorted(ends), penalty or 1.0)
+
+    def encode_prompt(self, name: str, text: str, new_tokens: int = 0) -> Tokens:
+        tokens = self.chat.encode_prompt(text)
+        self.check_length(f"Prompt {name}", len(tokens), new_tokens)
+        return tokens
 
     def check_length(self, name: str, tokens: int, new_tokens: int = 0) -> None:
         if self.context and 0 < self.context < tokens + new_tokens:
@@ -97,7 +103,7 @@ class Engine:
             logits, _ = self.network.forward(self.network.tensor([row.tokens]), edit, [row.strength], True)
         return logits[0, -len(row.tokens) :]
 
-    def activations(self, prompts: Sequence[str], final_norm: bool = False) -> Iterator[dict[int, Tensor]]:
+    def activations(self, prompts: Sequence[Tokens], final_norm: bool = False) -> Iterator[dict[int, Tensor]]:
         def work(batch: Sequence[activations.Span]) -> list[Tensor]:
             path = self.path(None, len(batch[0].tokens))
             with self._running():
@@ -105,6 +111,11 @@ class Engine:
 
         spans = [self.chat.span(prompt) for prompt in prompts]
         return _sorted_batches(spans, lambda span: (-len(span.tokens), span), self.batch_size or 128, work)
+
+    def reply(self, prompt: str, completion: Completion) -> tuple[Reply, str | None]:
+        """The reply as a judge sees it, and any reasoning that came before it."""
+        response, reasoning, unfinished = self.chat.read_reply(completion.tokens)
+        return Reply(prompt, response, completion.finish_reason, unfinished), reasoning
 
     def windows(self, text: str, size: int = 512) -> list[Tokens]:
         """Consecutive windows that are scored on their own, as in the reference protocol."""

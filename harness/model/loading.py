@@ -94,8 +94,14 @@ def load(model: Any, options: ModelOptions, tokenizer: Any = None) -> Loaded:
         model, revision = _load_weights(name, options), revision_of(name, options.revision)
     else:
         name, revision = model.config.name_or_path or type(model).__name__, weights_hash(model)
+    chat = chat_for(name, options, tokenizer)
+    return Loaded(Engine(model, chat, blocks=options.blocks, batch_size=options.batch_size), name, revision)
+
+
+def chat_for(name: str, options: ModelOptions, tokenizer: Any = None) -> Chat:
     try:
-        tokenizer = tokenizer or AutoTokenizer.from_pretrained(name, revision=options.revision)
+        if tokenizer is None:
+            tokenizer = AutoTokenizer.from_pretrained(name, revision=options.revision)
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("its files are missing")
     except (OSError, ValueError) as error:
@@ -103,8 +109,7 @@ def load(model: Any, options: ModelOptions, tokenizer: Any = None) -> Loaded:
             f"Cannot load a tokenizer for {name}: {str(error).splitlines()[0]}. "
             "Save one beside the weights, or pass `tokenizer=` in Python."
         ) from error
-    chat = Chat(tokenizer, options.system_prompt, options.template_arguments, options.think_end_token)
-    return Loaded(Engine(model, chat, blocks=options.blocks, batch_size=options.batch_size), name, revision)
+    return Chat(tokenizer, options.system_prompt, options.template_arguments, options.think_end_token)
 
 
 def revision_of(name: str, revision: str | None = None) -> str:

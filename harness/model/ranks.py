@@ -1,13 +1,15 @@
 """The processes that `torchrun` or `accelerate launch` started, if any."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import gather, pad_across_processes
 
 Item = TypeVar("Item")
 
@@ -44,3 +46,13 @@ class Ranks:
         """This rank's part. It waits first, so that no rank stores rows while another still lists its work."""
         self.wait()
         return items[self.rank :: self.size]
+
+    def divide(self, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Any]]) -> list[Any]:
+        """Give every rank the results of all items, which travel as JSON, while each works on its share."""
+        own = work(self.share(items))
+        if self.size == 1:
+            return own
+        payload = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
+        padded = pad_across_processes(payload.to(PartialState().device), pad_index=ord(" "))
+        shares = [json.loads(row.numpy().tobytes()) for row in gather(padded[None]).cpu()]
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]

@@ -1,0 +1,8 @@
+"""Directions, the methods that apply them, and other tools' vector files."""
+
+from overrefusal.harness.steering.context import steer
+from overrefusal.harness.steering.direction import Direction
+from overrefusal.harness.steering.formats import read_vector
+from overrefusal.harness.steering.methods import Method, Site
+
+__all__ = ["Direction", "Method", "Site", "read_vector", "steer"]
