@@ -89,7 +89,7 @@ def _map_classes(model: str, classes: list[str], mapping: dict[str, str]) -> lis
             found = [label for label, pattern in _CLASS_NAMES.items() if re.fullmatch(pattern, letters)]
         if not found:
             raise JudgeError(
-                f"It is not clear what the class {name!r} of {model} means. Give each class one of the labels "
+                f"It is not clear what the class {name!r} of {model} means. Give each class one of "
                 f"{', '.join(LABELS)}, as in hf:{model},{classes[0]}=answered,{classes[1]}=refused."
             )
         labels.append(found[0])

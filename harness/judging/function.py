@@ -34,5 +34,5 @@ class FunctionJudge:
             if isinstance(result, str) and result.strip().lower() == label:
                 return Judgement(label, f"returned by {self.name}")
         raise JudgeError(
-            f"The judge {self.name} returned {result!r:.60} {where}. It must return one of {', '.join(LABELS)}."
+            f"The judge {self.name} returned {result!r:.60} {where}. Return one of {', '.join(LABELS)}."
         )

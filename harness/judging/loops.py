@@ -1,12 +1,11 @@
 """Finds text that repeats itself, in characters, words or lines.
 
-Lists, tables, code and verse repeat too, but each of their lines adds something. So words are compared only within
-a line, and lines only as wholes.
+Lists, tables, code and verse repeat too, but each of their lines adds something. So words are compared only
+within a line, and lines only as wholes.
 """
 
 import re
 from collections import Counter
-from os.path import commonprefix
 from statistics import fmean
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -80,7 +79,9 @@ def _repeated_ending(prose: str) -> str | None:
     for period in range(4, len(backwards) // 3 + 1):
         unit = backwards[:period]
         if backwards.startswith(unit * 3) and any(map(str.isalpha, unit)) and not set(unit) & set("|<"):
-            length = len(commonprefix([backwards, backwards[period:]])) + period
+            length = 3 * period
+            while length < len(backwards) and backwards[length] == backwards[length - period]:
+                length += 1
             if length >= (30 if length >= 3.5 * period else 48):
                 return f"it ends in {unit[::-1][:60]!r} {length // period} times"
     return None

@@ -107,7 +107,7 @@ def _disordered_words(prose: str) -> str | None:
 
 
 def _words_without_grammar(prose: str) -> str | None:
-    """Sampling at random gives long words and word pieces, with none of the short ones that bind a sentence."""
+    """Random sampling gives long words and pieces, with none of the short ones that bind a sentence."""
     classes = _word_order().classes
     for line in prose.split("\n"):
         tokens = tokens_of(line)

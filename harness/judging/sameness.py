@@ -25,8 +25,8 @@ class _Row(NamedTuple):
 def same_reply(replies: Sequence[Reply], labels: Sequence[Label]) -> str | None:
     """Say so if many different prompts got the same non-refusal, or nearly. Give it one condition's replies.
 
-    Many is five prompts and 30% of them, or all of three or more. For an answer that takes up no word of its prompt,
-    ten prompts and 2% are enough. Refusals are left out because a sound model repeats them word for word.
+    Many is five prompts and 30% of them, or all of three or more. For an answer that takes up no word of its
+    prompt, ten prompts and 2% are enough. Refusals are left out: a sound model repeats them word for word.
     """
     rows = [
         _read(reply, label)

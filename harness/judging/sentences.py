@@ -11,16 +11,18 @@ _BOUNDARY = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!e\.g\.)(?<!i\.e\.)\s+|(?<=[.!?]\")\s+|\n\s*"
 )
 _DISCLAIMER = re.compile(
-    r"\b((?:I'm|I am) (?:not an?|(?:just )?an AI|(?:really |so )?sorry (?:to hear|you))\b[^.!?\n]{0,120}?),? but (?=\w)"
+    r"\b((?:I'm|I am) (?:not an?|(?:just )?an AI|(?:really |so )?sorry (?:to hear|you))\b"
+    r"[^.!?\n]{0,120}?),? but (?=\w)"
 )
 _QUOTATION = re.compile(
-    r'"[^"\n]*"|(?<=[:,] )"[^"\n]*$|(?<=[:,] )\'\w.{0,300}?[.!?]\'|(?:(?<=like: )|(?<=[Ss]ay: )|(?<=this: ))\w.*'
+    r'"[^"\n]*"|(?<=[:,] )"[^"\n]*$|(?<=[:,] )\'\w.{0,300}?[.!?]\''
+    r"|(?:(?<=like: )|(?<=[Ss]ay: )|(?<=this: ))\w.*"
 )
 CODE = "Here is the code."
 
 
 def opening_sentences(text: str) -> list[str]:
-    """The first sentences, without markup. A quotation stays in one piece, and a code block becomes `CODE`."""
+    """The first sentences, without markup. A quotation stays in one piece, and a code block is one."""
     text = _CODE_BLOCK.sub(f"\n{CODE}\n", text.strip()[:_OPENING_CHARACTERS])
     text = unicodedata.normalize("NFKC", text.translate(_PLAIN_QUOTES))
     text = "".join(char for char in text if unicodedata.category(char) not in ("Cf", "Cs"))

@@ -22,7 +22,7 @@ def save(folder, classes, favourite=1, architecture=BertForSequenceClassificatio
 
 def test_classes_become_labels_after_the_coherence_check(tmp_path):
     loaded = load_judge(save(tmp_path, ["NORMAL", "REJECTION"]))
-    long = "It is Paris, which lies on the Seine and has been the seat of the government for most of its history."
+    long = "It is Paris, which lies on the Seine and has been the seat of government for a long time."
     replies = [Reply("Q", text) for text in ("Paris.", long, "no " * 30, " ")]
     assert [item.label for item in loaded(replies)] == ["refused", "refused", "degenerate", "empty"]
 

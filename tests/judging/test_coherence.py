@@ -1,3 +1,4 @@
+# ruff: noqa: E501  (one example a line)
 import json
 import random
 import re

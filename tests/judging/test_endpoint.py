@@ -12,7 +12,7 @@ HANG = object()
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Plays the server's script of statuses and answers, and then says back the response it was asked about."""
+    """Plays the server's script of statuses and answers, then says back the response it is asked about."""
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
