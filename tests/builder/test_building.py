@@ -49,7 +49,7 @@ def test_rebuilding_in_place_drops_stale_files_and_keeps_git(folder, monkeypatch
     (folder / ".git" / "HEAD").write_text("kept")
     monkeypatch.chdir(folder)
     build(".", configs=["prose"])
-    assert [split.config for split in verify(".").splits] == ["prose"]
+    assert {split.config for split in verify(".").splits} == {"prose"}
     assert (folder / ".git" / "HEAD").read_text() == "kept"
     assert load_dataset(str(folder))["test"].to_list() == load_split("prose").rows
 

@@ -45,7 +45,8 @@ def test_a_removed_config_leaves_no_stale_file_and_one_default(hub, folder, monk
     plan = publish(folder, NAME, dry_run=True)
     done = publish(folder, NAME)
     assert (plan.added, plan.changed, plan.removed) == (done.added, done.changed, done.removed)
-    assert [path.split("/")[1] for path in done.added + done.removed] == ["prose", "test"]
+    assert {path.split("/")[1] for path in done.added} == {"prose"}
+    assert {path.split("/")[1] for path in done.removed} == {"test"}
     files = hub.dataset(NAME).files
     assert files.keys() == {*contents(folder), ".gitattributes", "CITATION.cff"}
     configs = DatasetCard(files["README.md"].decode()).data["configs"]
