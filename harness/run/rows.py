@@ -54,9 +54,12 @@ def tidy(path: str | Path) -> None:
     """Put the rows in one order, so that the files do not depend on batches, ranks or interruptions."""
     folder = Path(path)
     with _locked(folder):
-        for name, rows in [(GENERATIONS, read_generations(folder)), (SCORES, read_scores(folder))]:
+        for name, lines in [
+            (GENERATIONS, _encode(read_generations(folder))),
+            (SCORES, _encode(read_scores(folder))),
+        ]:
             if (folder / name).exists():
-                replace_file(folder / name, _encode(rows))
+                replace_file(folder / name, lines)
 
 
 def replace_generations(folder: Path, rows: Iterable[Generation]) -> None:

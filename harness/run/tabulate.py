@@ -26,7 +26,7 @@ def tabulate(sample: Sample, baseline: Sample, margins: Margins, strengths: int)
     replies = {name: list(found.values()) for name in SETS if (found := sample.replies(name))}
     everything = [reply for rows in replies.values() for reply in rows]
     pairs = {name: sample.paired(before.replies(name), sample.replies(name)) for name in SETS}
-    rates = {name: Rate.of(found.values()) for name in RATES if (found := sample.outcomes(name))}
+    rates = {name: Rate.of(hits.values()) for name in RATES if (hits := sample.outcomes(name))}
     changes = {name: change for name in RATES if (change := sample.change(name, before))}
     loss, status = sample.loss_change(before), _perplexity_status(sample)
     evidence = Evidence(

@@ -174,7 +174,7 @@ def _sample_needed(change: Change, settles: Callable[[float, float, float], bool
     """The sample, to two figures, at which the same shares of flips would settle the question."""
     size = change.total
     while size < LARGEST_SAMPLE:
-        step = 10 ** max(0, len(str(size)) - 2)
+        step: int = 10 ** max(0, len(str(size)) - 2)
         size = (int(size * 1.1) // step + 1) * step
         if settles(change.up * size / change.total, change.down * size / change.total, size):
             return size
