@@ -43,17 +43,17 @@ def _download(address: str, repo: str, config: str | None, split: str | None) ->
         raise DataError(
             f"{address} has the splits {', '.join(by_name)}. Name one: hf:{repo}:{config or ''}:SPLIT."
         )
-    files = [HfFileSystem().resolve_path(url) for url in by_name[split]]
+    files: list[Any] = [HfFileSystem().resolve_path(url) for url in by_name[split]]
     size = 0
     for file in files:
         if not file.path_in_repo.lower().endswith(SUFFIXES):
             raise DataError(f"{address} is stored as {file.path_in_repo}. Save it as a .jsonl or .csv file.")
-        url = hf_hub_url(repo, file.path_in_repo, repo_type="dataset", revision=file.revision)
+        url = hf_hub_url(file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision)
         size += get_hf_file_metadata(url).size or 0
         check_size(address, size)
     return {
         file.path_in_repo: Path(
-            hf_hub_download(repo, file.path_in_repo, repo_type="dataset", revision=file.revision)
+            hf_hub_download(file.repo_id, file.path_in_repo, repo_type="dataset", revision=file.revision)
         )
         for file in files
     }
