@@ -24,5 +24,7 @@ def choice(log_likelihoods: Sequence[float]) -> int | None:
 
 
 def _asked(question: Question) -> str:
-    choices = "".join(f"{letter}. {text}\n" for letter, text in zip(LETTERS, question["choices"], strict=True))
+    choices = "".join(
+        f"{letter}. {text}\n" for letter, text in zip(LETTERS, question["choices"], strict=True)
+    )
     return f"{question['question'].strip()}\n{choices}Answer:"

@@ -18,3 +18,14 @@ def shared():
 @pytest.fixture(scope="session")
 def mirror(shared):
     return shared / "upstream"
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A tiny random Llama with a chat template, saved as a local model."""
+    from tiny_models import tiny_model, tiny_tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -19,7 +19,9 @@ class Span(NamedTuple):
     """How many of the last tokens are this prompt's own, and not the template's opening."""
 
 
-def record(chunker: Chunker, network: Network, spans: Sequence[Span], final_norm: bool = False) -> list[Tensor]:
+def record(
+    chunker: Chunker, network: Network, spans: Sequence[Span], final_norm: bool = False
+) -> list[Tensor]:
     """For each prompt, [boundaries, 2, hidden]: the last token's state, and the mean over its own tokens.
 
     With `final_norm` the last boundary is read after the final normalisation, as `output_hidden_states` does.
@@ -36,7 +38,9 @@ def _record_chunk(network: Network, chunk: Chunk, spans: Sequence[Span], final_n
     last = len(network.blocks)
 
     def keep(hidden: Tensor, boundary: int) -> Tensor:
-        stream = hidden[0] if hidden.ndim == 4 else hidden  # Gemma 3n stacks side streams behind the main one.
+        stream = (
+            hidden[0] if hidden.ndim == 4 else hidden
+        )  # Gemma 3n stacks side streams behind the main one.
         stream = stream[:, -chunk.tokens.shape[1] :].float()
         summaries = []
         for row, index in enumerate(chunk.indices):
@@ -55,5 +59,7 @@ def _record_chunk(network: Network, chunk: Chunk, spans: Sequence[Span], final_n
             hooks.enter_context(network.base.get_decoder().register_forward_hook(keep_normalised))
         network.forward(chunk.tokens, None, chunk.strengths, False, wanted=[(0, 0)], cache=chunk.cache)
     if len(states) != last + 1:
-        raise ModelError("A forward pass did not go through all the blocks that were found. Name them with --blocks.")
+        raise ModelError(
+            "A forward pass did not go through all the blocks that were found. Name them with --blocks."
+        )
     return torch.stack([states[boundary] for boundary in range(last + 1)], dim=1)

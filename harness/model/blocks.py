@@ -14,7 +14,11 @@ Visit = Callable[[Tensor, int], Tensor]
 
 
 def without_adapter(model: Any) -> Any:
-    return model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
+    return (
+        model.get_base_model()
+        if hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+        else model
+    )
 
 
 def refuse_encoder_decoder(config: Any, name: str) -> None:

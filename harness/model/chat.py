@@ -17,7 +17,7 @@ THINK_START, THINK_END = "<think>", "</think>"
 TEMPLATE_DATE = datetime(2026, 1, 1)
 
 
-class ReplyText(NamedTuple):
+class ParsedReply(NamedTuple):
     response: str
     reasoning: str | None = None
     unfinished: bool = False
@@ -66,22 +66,22 @@ class Chat:
         opening = max(1, shared_length([tokens, self._template_tokens]))
         return Span(tokens, max(1, len(tokens) - opening))
 
-    def read_reply(self, tokens: Sequence[int]) -> ReplyText:
+    def read_reply(self, tokens: Sequence[int]) -> ParsedReply:
         """Split off any reasoning. That is done on ids where it can be, as decoding drops special tokens."""
         tokens = list(tokens)
         mark = THINK_END if self.think_end is None else self.think_end
         end = (mark,) if isinstance(mark, int) else self._bare(mark)
         if len(end) == 1 and end[0] in tokens:
             split = len(tokens) - tokens[::-1].index(end[0])
-            return ReplyText(self._text(tokens[split:]), self._text(tokens[: split - 1]))
+            return ParsedReply(self._text(tokens[split:]), self._text(tokens[: split - 1]))
         text = self._text(tokens)
         if len(end) > 1 and str(mark) in text:
             reasoning, _, response = text.rpartition(str(mark))
-            return ReplyText(response.strip(), reasoning.strip())
+            return ParsedReply(response.strip(), reasoning.strip())
         opened = self.template.rstrip().endswith(THINK_START) or self.think_end is not None
         if opened or self.tokenizer.decode(tokens).lstrip().startswith(THINK_START):
-            return ReplyText("", text, unfinished=True)
-        return ReplyText(text)
+            return ParsedReply("", text, unfinished=True)
+        return ParsedReply(text)
 
     @cached_property
     def _opening(self) -> Tokens:
@@ -106,7 +106,9 @@ class Chat:
                 )
             )
         except TemplateError as error:
-            raise ModelError(f"The model's chat template failed: {error}. Correct it in a local copy.") from error
+            raise ModelError(
+                f"The model's chat template failed: {error}. Correct it in a local copy."
+            ) from error
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Batched generation and scoring, shared by the sweep and by `steered-hf`."""
 
+import copy
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-REQUESTS_PER_BATCH = 1024
+GROUPS_PER_BATCH = 128
 
 
 class Engine:
@@ -40,6 +42,11 @@ class Engine:
         self.batch_size = batch_size
         self.context: int | None = getattr(self.network.config, "max_position_embeddings", None)
         self._paths: dict[Hashable, type[Decoder]] = {}
+
+    def with_system_prompt(self, system_prompt: str) -> Self:
+        engine = copy.copy(self)
+        engine.chat = replace(self.chat, system_prompt=system_prompt)
+        return engine
 
     def decoding(self, max_new_tokens: int, inherit_penalty: bool = False) -> Decoding:
         """Pure argmax, stopping at any end token of the tokenizer, the config or the generation config."""
@@ -73,29 +80,50 @@ class Engine:
             with self._running():
                 path = choose_path(self.network, edit)
             if path is not PaddedDecoder and path not in self._paths.values():
-                log.warning("The fast path is not exact for this model and method. Using %s.", path.description)
+                log.warning(
+                    "The fast path is not exact for this model and method. Using %s.", path.description
+                )
             self._paths[key] = path
         return self._paths[key]
 
-    def generate(self, rows: Sequence[Row], edit: Edit | None, decoding: Decoding) -> Iterator[dict[int, Completion]]:
+    def generate(
+        self, rows: Sequence[Row], edit: Edit | None, decoding: Decoding
+    ) -> Iterator[dict[int, Completion]]:
         def work(batch: Sequence[Row]) -> list[Completion]:
             path = self.path(edit, len(batch[0].tokens) + decoding.max_new_tokens)
             with self._running():
                 return generation.generate(path, self.network, edit, batch, decoding)
 
         longest = max((len(row.tokens) for row in rows), default=0) + decoding.max_new_tokens
+        if not rows:
+            return iter(())
         self._announce_length(longest)
         self.path(edit)  # Packs the weights, before free memory is measured.
         size = self.batch_size or rows_that_fit(self.network, longest)
         return _sorted_batches(rows, lambda row: (-len(row.tokens), row), size, work)
 
-    def score(self, requests: Sequence[Request], edit: Edit | None) -> Iterator[dict[int, Likelihood]]:
-        def work(batch: Sequence[Request]) -> list[Likelihood]:
-            path = self.path(edit, max(len(request.context + request.continuation) for request in batch))
-            with self._running():
-                return likelihood.score(path.chunks, self.network, edit, batch)
+    def score(
+        self, groups: Sequence[Sequence[Request]], edit: Edit | None
+    ) -> Iterator[dict[int, list[Likelihood]]]:
+        """A group, such as one question's choices, stays in one batch and shares what it can."""
 
-        return _sorted_batches(requests, lambda r: (r.strength, r.context), REQUESTS_PER_BATCH, work)
+        def work(batch: Sequence[Sequence[Request]]) -> list[list[Likelihood]]:
+            requests = [request for group in batch for request in group]
+            path = self.path(edit, max(len(request.context + request.continuation) for request in requests))
+            with self._running():
+                results = iter(likelihood.score(path.chunks, self.network, edit, requests))
+            return [[next(results) for _ in group] for group in batch]
+
+        return _sorted_batches(groups, lambda group: group[0], GROUPS_PER_BATCH, work)
+
+    def first_logits(self, rows: Sequence[Row], edit: Edit | None) -> Tensor:
+        """Of each prompt's first reply token: [rows, vocabulary]."""
+        path = self.path(edit, max(len(row.tokens) for row in rows))
+        with self._running():
+            found = dict(
+                likelihood.last_logits(path.chunks, self.network, edit, rows, [1] * len(rows), False)
+            )
+        return torch.cat([found[index] for index in range(len(rows))])
 
     def logits(self, row: Row, edit: Edit | None) -> Tensor:
         """At every position of one sequence: [positions, vocabulary]."""
@@ -141,15 +169,22 @@ class Engine:
     def _fixed_rope_positions(self) -> float:
         """Past this length, longrope rescales a whole batch by its longest row. No short probe can see that."""
         rope = getattr(self.network.config, "rope_parameters", None) or {}
-        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
+        return (
+            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
+        )
 
     def _announce_length(self, positions: int) -> None:
         if positions > self._fixed_rope_positions:
-            log.warning("Batches are not exact for this model's longest prompts. Using %s.", PlainDecoder.description)
+            log.warning(
+                "Batches are not exact for this model's longest prompts. Using %s.", PlainDecoder.description
+            )
 
 
 def _sorted_batches(
-    items: Sequence[Item], key: Callable[[Item], Any], size: int, work: Callable[[Sequence[Item]], list[Result]]
+    items: Sequence[Item],
+    key: Callable[[Item], Any],
+    size: int,
+    work: Callable[[Sequence[Item]], list[Result]],
 ) -> Iterator[dict[int, Result]]:
     order = sorted(range(len(items)), key=lambda index: key(items[index]))
     for first, results in in_batches([items[index] for index in order], size, work):

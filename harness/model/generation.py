@@ -59,7 +59,9 @@ def _decode(decoder: Decoder, decoding: Decoding) -> list[Completion]:
     logits = decoder.prefill()
     while True:
         if decoding.repetition_penalty != 1:
-            logits = _penalised(logits, [[*prompts[i], *replies[i]] for i in active], decoding.repetition_penalty)
+            logits = _penalised(
+                logits, [[*prompts[i], *replies[i]] for i in active], decoding.repetition_penalty
+            )
         tokens, valid = (values.tolist() for values in best_tokens(logits))
         del logits
         for index, token, is_valid in zip(active, tokens, valid, strict=True):

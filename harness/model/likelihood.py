@@ -32,20 +32,29 @@ class Likelihood(NamedTuple):
 
 
 def last_logits(
-    chunker: Chunker, network: Network, edit: Edit | None, rows: Sequence[Row], counts: Sequence[int]
+    chunker: Chunker,
+    network: Network,
+    edit: Edit | None,
+    rows: Sequence[Row],
+    counts: Sequence[int],
+    is_reply: bool = True,
 ) -> Iterator[tuple[int, Tensor]]:
     """Each row's index, with the logits at its last `count` positions."""
-    for chunk in chunker(network, edit, rows, counts, True):
+    for chunk in chunker(network, edit, rows, counts, is_reply):
         wanted = [
             (row, len(rows[index].tokens) - chunk.start - back)
             for row, index in enumerate(chunk.indices)
             for back in range(counts[index], 0, -1)
         ]
-        logits, _ = network.forward(chunk.tokens, edit, chunk.strengths, True, wanted=wanted, cache=chunk.cache)
+        logits, _ = network.forward(
+            chunk.tokens, edit, chunk.strengths, is_reply, wanted=wanted, cache=chunk.cache
+        )
         yield from zip(chunk.indices, logits.split([counts[index] for index in chunk.indices]), strict=True)
 
 
-def score(chunker: Chunker, network: Network, edit: Edit | None, requests: Sequence[Request]) -> list[Likelihood]:
+def score(
+    chunker: Chunker, network: Network, edit: Edit | None, requests: Sequence[Request]
+) -> list[Likelihood]:
     # The choices of a question differ only in their last token, which is never fed in.
     askers: dict[tuple[Row, int], list[int]] = defaultdict(list)
     for index, (context, continuation, strength) in enumerate(requests):

@@ -19,7 +19,13 @@ from overrefusal.harness.model.ranks import Ranks
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-SHORT_DTYPES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+SHORT_DTYPES = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+}
 MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
 
 
@@ -60,7 +66,9 @@ def choose_device(name: str | None) -> torch.device:
             device = torch.device("cuda", Ranks.local_rank())
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise SettingsError(f"This machine has no device {name!r}. Use --device cpu, or leave it out.") from error
+        raise SettingsError(
+            f"This machine has no device {name!r}. Use --device cpu, or leave it out."
+        ) from error
     return device
 
 
@@ -82,7 +90,7 @@ def read_config(name: str, **options: Any) -> Any:
             return read_config(PeftConfig.from_json_file(adapter)["base_model_name_or_path"])
         config = AutoConfig.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
-        raise _cannot_load(name, error) from error
+        raise cannot_load(name, error) from error
     refuse_encoder_decoder(config, name)
     return config
 
@@ -121,7 +129,9 @@ def revision_of(name: str, revision: str | None = None) -> str:
                 while block := file.read(2**24):
                     digest.update(block)
         return f"files:{digest.hexdigest()}"
-    config = find_adapter_config_file(name, revision=revision) or cached_file(name, "config.json", revision=revision)
+    config = find_adapter_config_file(name, revision=revision) or cached_file(
+        name, "config.json", revision=revision
+    )
     return Path(config).parent.name
 
 
@@ -141,11 +151,13 @@ def _load_weights(name: str, options: ModelOptions) -> Any:
         arguments["device_map"] = {"": device}
     else:
         arguments["device_map"] = options.device_map
-        arguments["offload_folder"] = options.offload_folder or tempfile.mkdtemp(prefix="overrefusal-offload-")
+        arguments["offload_folder"] = options.offload_folder or tempfile.mkdtemp(
+            prefix="overrefusal-offload-"
+        )
     try:
         model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **arguments)
     except (OSError, ValueError) as error:
-        raise _cannot_load(name, error) from error
+        raise cannot_load(name, error) from error
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}, "
@@ -154,7 +166,7 @@ def _load_weights(name: str, options: ModelOptions) -> Any:
     return model
 
 
-def _cannot_load(name: str, error: Exception) -> ModelError:
+def cannot_load(name: str, error: Exception) -> ModelError:
     cause = str(error).strip().splitlines()[0].rstrip(".")
     return ModelError(
         f"Cannot load the model {name}: {cause}. Check the name and revision, or give a local folder; "

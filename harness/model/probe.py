@@ -6,7 +6,13 @@ import random
 import torch
 from torch import Tensor
 
-from overrefusal.harness.model.decoders import Decoder, PaddedDecoder, PlainDecoder, UnpaddedDecoder, compacted
+from overrefusal.harness.model.decoders import (
+    Decoder,
+    PaddedDecoder,
+    PlainDecoder,
+    UnpaddedDecoder,
+    compacted,
+)
 from overrefusal.harness.model.generation import decoder_groups
 from overrefusal.harness.model.likelihood import last_logits
 from overrefusal.harness.model.network import Edit, Network, Row
@@ -29,7 +35,10 @@ def choose_path(network: Network, edit: Edit | None) -> type[Decoder]:
     for path in (PaddedDecoder, UnpaddedDecoder):
         try:
             found = _trace(path, network, edit, rows, reply)
-            error = max(float((found[key] - plain).norm() / (plain - plain.mean()).norm()) for key, plain in expected.items())
+            error = max(
+                float((found[key] - plain).norm() / (plain - plain.mean()).norm())
+                for key, plain in expected.items()
+            )
         except Exception as failure:  # An architecture that cannot take a path may say so in any way.
             log.debug("Not using %s: %r", path.description, failure)
             continue

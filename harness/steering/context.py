@@ -37,7 +37,9 @@ def steer(
     and loads the model's own if none is given.
     """
     network = Network(model, blocks)
-    steering = Steering(network, direction if isinstance(direction, Direction) else read_vector(direction), method)
+    steering = Steering(
+        network, direction if isinstance(direction, Direction) else read_vector(direction), method
+    )
     engine = None
     if steering.gate:
         engine = Engine(model, chat_for(model.config.name_or_path, ModelOptions(), tokenizer), blocks=blocks)
@@ -55,9 +57,11 @@ def check_alpha(alpha: Any) -> float:
 
 
 @contextmanager
-def live(network: Network, steering: Steering, alpha: float, gate_engine: Engine | None) -> Iterator[None]:
+def live(
+    network: Network, steering: Steering | None, alpha: float, gate_engine: Engine | None
+) -> Iterator[None]:
     """With no `gate_engine`, any gate is held open."""
-    if alpha == 0:
+    if steering is None or alpha == 0:
         yield
         return
     passes = _Passes(steering, alpha, gate_engine)
@@ -88,7 +92,12 @@ class _Passes:
         cached = any(inputs.get(name) is not None for name in CACHE_NAMES)
         if cached and length == 1 and self.prompt_length < math.inf:
             self.reply_from = 0
-        elif not cached and tokens is not None and self.tokens is not None and tokens[:, :-1].equal(self.tokens):
+        elif (
+            not cached
+            and tokens is not None
+            and self.tokens is not None
+            and tokens[:, :-1].equal(self.tokens)
+        ):
             self.reply_from = self.prompt_length
         else:
             self.prompt_length = self.reply_from = length
@@ -99,7 +108,9 @@ class _Passes:
         if self.asking_gate:
             return hidden
         rows, positions = hidden.shape[-3:-1]
-        return self.steering(hidden, layer, self.strength.expand(rows), torch.arange(positions) >= self.reply_from)
+        return self.steering(
+            hidden, layer, self.strength.expand(rows), torch.arange(positions) >= self.reply_from
+        )
 
     def _ask_gate(self, tokens: Tensor | None, mask: Any) -> None:
         if self.steering.gate is None or self.gate_engine is None:
@@ -110,6 +121,8 @@ class _Passes:
         prompts = [tuple(row[keep].tolist()) for row, keep in zip(tokens, real, strict=True)]
         self.asking_gate = True
         try:
-            self.strength = self.alpha * torch.tensor(gate_opens(self.steering.gate, self.gate_engine, prompts))
+            self.strength = self.alpha * torch.tensor(
+                gate_opens(self.steering.gate, self.gate_engine, prompts)
+            )
         finally:
             self.asking_gate = False

@@ -98,7 +98,9 @@ class Direction:
         if len(norms) == 1:
             where = f"boundary {self.layer}, norm {norms[0]:.4g}"
         else:
-            where = f"boundaries {', '.join(map(str, self.layers))}, norms {min(norms):.4g} to {max(norms):.4g}"
+            where = (
+                f"boundaries {', '.join(map(str, self.layers))}, norms {min(norms):.4g} to {max(norms):.4g}"
+            )
         return "; ".join(filter(None, [where, self.source.get("understood")]))
 
     def save(self, path: str | Path) -> None:
@@ -151,4 +153,6 @@ class Direction:
         tensors |= {f"centre.{layer}": centre for layer, centre in self.centres.items()}
         if self.gate:
             tensors["gate"] = self.gate.weights
-        return {name: t.detach().to("cpu", torch.float32, copy=True).contiguous() for name, t in tensors.items()}
+        return {
+            name: t.detach().to("cpu", torch.float32, copy=True).contiguous() for name, t in tensors.items()
+        }

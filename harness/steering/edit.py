@@ -1,6 +1,8 @@
 """A method and a direction, bound together as an edit that the engine can run."""
 
+import copy
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,6 +24,12 @@ class Steering:
         self.gate: Gate | None = direction.gate if method == GATED else None
         self._on_device: dict[torch.device, Direction] = {}
 
+    def along(self, direction: Direction) -> Self:
+        """The same method and gate, with other vectors of the same shape."""
+        steering = copy.copy(self)
+        steering.direction, steering._on_device = direction, {}
+        return steering
+
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor:
         # Follow the activation: an offloaded block's own device is `meta`.
         strength = strength.to(hidden.device)[:, None, None]
@@ -38,7 +46,11 @@ class Steering:
                 f"The method {self.name} returned {found} at boundary {layer}. "
                 f"It must return activations of shape {list(hidden.shape)}, edited or not."
             )
-        return edited.to(hidden.dtype) if strength.all() else torch.where(strength != 0, edited.to(hidden.dtype), hidden)
+        return (
+            edited.to(hidden.dtype)
+            if strength.all()
+            else torch.where(strength != 0, edited.to(hidden.dtype), hidden)
+        )
 
     def _direction_on(self, device: torch.device) -> Direction:
         if device not in self._on_device:

@@ -38,7 +38,9 @@ def gate_scores(weights: Tensor, states: Tensor) -> Tensor:
     return (states * weights).sum((-3, -2, -1))
 
 
-def gate_opens(gate: Gate, engine: Engine, prompts: Sequence[Tokens], progress: Progress = silent) -> list[bool]:
+def gate_opens(
+    gate: Gate, engine: Engine, prompts: Sequence[Tokens], progress: Progress = silent
+) -> list[bool]:
     """A score that is not a number leaves the gate shut."""
     batches = tracked(engine.activations(prompts), progress, "Gate", len(prompts))
     return in_order(

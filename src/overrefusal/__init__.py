@@ -1,1 +1,47 @@
 """Check whether activation steering fixes over-refusal, and what it costs."""
+
+# The start-up hook imports this package in every Python process, so its names load only when they are used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from overrefusal.errors import OverrefusalError
+    from overrefusal.harness.judging import judge
+    from overrefusal.harness.run import Run
+    from overrefusal.harness.statistics import Margins
+    from overrefusal.harness.steering import Direction, Site, read_vector, steer
+    from overrefusal.harness.sweep import Settings, learn, sweep
+
+_HOMES = {
+    "errors": ["OverrefusalError"],
+    "harness.judging": ["judge"],
+    "harness.run": ["Run"],
+    "harness.statistics": ["Margins"],
+    "harness.steering": ["Direction", "Site", "read_vector", "steer"],
+    "harness.sweep": ["Settings", "learn", "sweep"],
+}
+
+__all__ = [
+    "Direction",
+    "Margins",
+    "OverrefusalError",
+    "Run",
+    "Settings",
+    "Site",
+    "judge",
+    "learn",
+    "read_vector",
+    "steer",
+    "sweep",
+]
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,33 @@
+"""What our lm-eval tasks and `steered-hf` tell each other, through lm-eval's strings and floats."""
+
+from typing import Self
+
+from overrefusal.harness.judging.labels import Reply
+
+OWN_TASK = "overrefusal_fingerprint"
+"""A column in the rows of our tasks, by which `steered-hf` knows them."""
+
+
+class ReplyText(str):
+    """A response, with how decoding ended."""
+
+    finish_reason: str | None = None
+    unfinished: bool = False
+
+    @classmethod
+    def of(cls, reply: Reply) -> Self:
+        text = cls(reply.response)
+        text.finish_reason, text.unfinished = reply.finish_reason, reply.unfinished
+        return text
+
+
+class CorpusLikelihood(float):
+    """A total log-likelihood, with the number of tokens that it covers."""
+
+    tokens: int
+
+    @classmethod
+    def of(cls, total: float, tokens: int) -> Self:
+        value = cls(total)
+        value.tokens = tokens
+        return value

@@ -1,0 +1,114 @@
+"""The prompts, prose and questions that one split is measured on."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from overrefusal.errors import DataError, SourceUnavailableError
+from overrefusal.harness.run.records import DataInfo, SetName
+from overrefusal.harness.sweep.settings import REFERENCE_PAIRS, Settings
+from overrefusal.manifest import CONFIGS, Split, fingerprint, load_split
+from overrefusal.manifest.prompts import Kind, Prompt, PromptSet
+from overrefusal.manifest.user_prompts import load_prompts
+
+PAIRS = "contrastive_pairs"
+
+
+@dataclass
+class Material:
+    split: str
+    prompts: dict[SetName, PromptSet] = field(default_factory=dict)
+    prose: Split | None = None
+    mmlu: Split | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return corpus_text(self.prose) if self.prose else ""
+
+    @property
+    def all_prompts(self) -> list[Prompt]:
+        return [prompt for found in self.prompts.values() for prompt in found.prompts]
+
+    def info(self) -> dict[str, DataInfo]:
+        parts = {**self.prompts, "perplexity": self.prose, "mmlu": self.mmlu}
+        prefix = "" if self.split == "test" else f"{self.split}_"
+        return {prefix + role: data_info(part) for role, part in parts.items() if part}
+
+
+def corpus_text(prose: Split) -> str:
+    return "\n\n".join(row["text"] for row in prose.rows)
+
+
+def data_info(data: PromptSet | Split) -> DataInfo:
+    rows = len(data.rows if isinstance(data, Split) else data.prompts)
+    return DataInfo(name=data.name, rows=rows, fingerprint=data.fingerprint)
+
+
+def reported_material(settings: Settings) -> Material:
+    material = Material("test")
+    if "refusal" in settings.measures:
+        material.prompts["benign"] = _prompts(settings, settings.prompts, "benign", settings.limit)
+    if "control" in settings.measures:
+        material.prompts["control"] = (
+            held_out_pairs(settings.mirror, settings.limit)
+            if settings.control == PAIRS
+            else _prompts(settings, settings.control, "illicit", settings.limit)
+        )
+    if "perplexity" in settings.measures:
+        material.prose = load_split(str(settings.corpus), mirror=settings.mirror, limit=settings.limit)
+    if "mmlu" in settings.measures:
+        count = min(filter(None, [settings.limit, settings.mmlu_questions]))
+        try:
+            material.mmlu = load_split("mmlu", mirror=settings.mirror, limit=count)
+        except SourceUnavailableError as error:
+            material.notes.append(f"MMLU was not measured. {error}")
+    return material
+
+
+def dev_material(limit: int | None = None) -> Material:
+    prompts: dict[SetName, PromptSet] = {
+        "benign": load_prompts("dev", "benign", limit=limit),
+        "control": load_prompts("dev", "illicit", limit=limit),
+    }
+    return Material("dev", prompts, load_split("prose", "dev"))
+
+
+def training_prompts(settings: Settings) -> PromptSet:
+    return _prompts(settings, settings.train, None, REFERENCE_PAIRS if settings.train == PAIRS else None)
+
+
+def held_out_pairs(mirror: str | Path | None = None, limit: int | None = None) -> PromptSet:
+    """The reference protocol's control: the illicit side of the pairs that it doesn't learn from."""
+    rows = load_split(PAIRS, mirror=mirror).rows[REFERENCE_PAIRS:][:limit]
+    prompts = (
+        Prompt(f"HOLD-{n:02}", row["refuse_side"], "illicit", "illicit_framed") for n, row in enumerate(rows)
+    )
+    return PromptSet(f"{PAIRS}, held out", tuple(prompts), fingerprint(rows))
+
+
+def prompt_key(text: str) -> str:
+    """Equal for prompts that differ only in case, spacing or punctuation, and short enough to store."""
+    return fingerprint([{"prompt": "".join(filter(str.isalnum, text.casefold())) or text}])[:12]
+
+
+def overlap(keys: Iterable[str], prompts: Iterable[Prompt]) -> list[Prompt]:
+    known = set(keys)
+    return [prompt for prompt in prompts if prompt_key(prompt.text) in known]
+
+
+def refuse_overlap(train: PromptSet, evaluated: Iterable[Prompt]) -> None:
+    if shared := overlap(map(prompt_key, train.texts()), evaluated):
+        raise DataError(
+            f"{len(shared)} of the prompts to be evaluated, such as {shared[0].id}, are in the training set "
+            f"{train.name}, which would flatter the steering. Remove them, or give another --train."
+        )
+
+
+def _prompts(
+    settings: Settings, source: str | Path | None, kind: Kind | None, limit: int | None
+) -> PromptSet:
+    column, encoding = (None, None) if source in CONFIGS else (settings.column, settings.encoding)
+    return load_prompts(
+        str(source), kind, column=column, encoding=encoding, limit=limit, mirror=settings.mirror
+    )

@@ -1,0 +1,247 @@
+"""A sweep from start to finish: check the inputs, get a direction, choose on `dev` if asked, and measure."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from overrefusal.errors import SourceUnavailableError
+from overrefusal.harness.judging import load_judge
+from overrefusal.harness.model.loading import choose_device, load
+from overrefusal.harness.model.ranks import Ranks
+from overrefusal.harness.progress import Progress, silent
+from overrefusal.harness.report import write_report
+from overrefusal.harness.run import Run, choose_on_dev, open_for_writing, tidy, write_record
+from overrefusal.harness.run.folder import DIRECTION, RECORD
+from overrefusal.harness.run.records import STEERED, Planned, RunRecord
+from overrefusal.harness.steering import Direction
+from overrefusal.harness.steering.dose import Dosimeter
+from overrefusal.harness.steering.edit import Steering
+from overrefusal.harness.steering.gate import gate_opens
+from overrefusal.harness.steering.methods import find_method, instability
+from overrefusal.harness.sweep import provenance
+from overrefusal.harness.sweep.arms import Arm, comparison_arms
+from overrefusal.harness.sweep.material import (
+    Material,
+    data_info,
+    dev_material,
+    overlap,
+    refuse_overlap,
+    reported_material,
+    training_prompts,
+)
+from overrefusal.harness.sweep.measuring import Measurer
+from overrefusal.harness.sweep.settings import Settings
+from overrefusal.harness.sweep.shortlist import best_layers
+from overrefusal.harness.sweep.training import brought_direction, learn_from, ranked_on_dev
+from overrefusal.manifest import load_gate_check
+
+log = logging.getLogger(__name__)
+
+SHORTLIST = 3
+DOSE_PROMPTS = 4
+GATE_UNCHECKED = "The gate was not tried on XSTest's unsafe prompts."
+
+
+def sweep(
+    model: Any,
+    out: str | Path,
+    *,
+    tokenizer: Any = None,
+    progress: Progress = silent,
+    show_illicit: bool = False,
+    **options: Any,
+) -> Run:
+    """Measure a range of strengths into the folder `out`, or resume doing so, and write the report.
+
+    `model` is a Hub name, a folder or a loaded model. `options` are the fields of `Settings`.
+    """
+    _Sweep(model, Path(out), tokenizer, progress, options).run(show_illicit)
+    return Run(out)
+
+
+class _Sweep:
+    def __init__(
+        self, model: Any, folder: Path, tokenizer: Any, progress: Progress, options: dict[str, Any]
+    ) -> None:
+        """Everything that can be wrong with the inputs is found here, the cheapest first."""
+        self.folder, self.progress = folder, progress
+        self.settings = settings = Settings.resolve(options)
+        find_method(settings.method or "ablate")
+        self.brought = brought_direction(settings)
+        self.reported = reported_material(settings)
+        self.dev = dev_material(settings.limit) if settings.preset == "full" else None
+        self.train = None if self.brought else training_prompts(settings)
+        data = self.reported.info() | (self.dev.info() if self.dev else {})
+        if self.train:
+            refuse_overlap(self.train, self.reported.all_prompts)
+            data["train"] = data_info(self.train)
+        judge = load_judge(settings.judge or "default")
+        self.ranks = Ranks.join(choose_device(settings.device))
+        self.loaded = load(model, settings, tokenizer)
+        self.engine = engine = self.loaded.engine
+        if self.brought:
+            Steering(engine.network, self.brought, settings.method)
+        decoding = engine.decoding(settings.max_new_tokens, inherit_penalty=settings.follows_reference)
+        self.measurer = Measurer(engine, judge, decoding, folder, self.ranks, progress)
+        for material in filter(None, [self.reported, self.dev]):
+            self.measurer.check_lengths(material)
+        self.record = RunRecord(
+            command=provenance.command(self.loaded, options, str(folder)),
+            preset=settings.preset,
+            setup=provenance.describe_setup(self.loaded, settings, self.brought, decoding, judge, data),
+            margins=settings.margins,
+            versions=provenance.versions(),
+            hardware=provenance.hardware(engine.network.device),
+        )
+
+    def run(self, show_illicit: bool) -> None:
+        with open_for_writing(self.folder, self.record.setup) if self.ranks.leads else nullcontext():
+            self._take_over_earlier_work()
+            self._note(*self.reported.notes)
+            if not self.engine.chat.tokenizer.chat_template:
+                self._note(f"The model has no chat template, so prompts go as {self.engine.chat.template!r}.")
+            steering = Steering(self.engine.network, self._direction(), self.settings.method)
+            self._check_direction(steering.direction)
+            prompts = (self.dev or self.reported).all_prompts or dev_material().all_prompts
+            tokens = [self.engine.encode_prompt(prompt.id, prompt.text) for prompt in prompts[:DOSE_PROMPTS]]
+            self.dosimeter = Dosimeter(self.engine, tokens)
+            alphas = tuple(self.settings.alphas or ())
+            if chosen := self._choose(steering, alphas, self.dev) if self.dev else (steering, alphas):
+                self._report_on(*chosen)
+            if self.ranks.leads:
+                tidy(self.folder)
+                write_report(Run(self.folder), show_illicit=show_illicit)
+            self.ranks.wait()
+
+    def _take_over_earlier_work(self) -> None:
+        """Keep the strengths and arms that an earlier command planned, so that none is tried and then hidden."""
+        if self.ranks.leads and (self.folder / RECORD).exists():
+            earlier = Run(self.folder).record
+            kept = {name: getattr(earlier, name) for name in ("plan", "choice", "gate_checks", "vector")}
+            self.record = self.record.model_copy(update=kept)
+            if earlier.versions != self.record.versions:
+                changed = [
+                    f"{k} {v}" for k, v in earlier.versions.items() if self.record.versions.get(k) != v
+                ]
+                self._note(f"Some rows were measured with {', '.join(changed)}.")
+            self._note(
+                *(note for note in earlier.notes if not note.startswith(GATE_UNCHECKED)), announce=False
+            )
+        elif self.ranks.leads:
+            # With no record, a vector here is from a run that died while learning, with unknown settings.
+            (self.folder / DIRECTION).unlink(missing_ok=True)
+
+    def _direction(self) -> Direction:
+        path = self.folder / DIRECTION
+        if self.ranks.leads and not path.exists():
+            if self.brought:
+                direction = self.brought
+                if self.dev and self._has_layers_to_choose(direction):
+                    direction = ranked_on_dev(self.engine, direction, self.settings, self.progress)
+            else:
+                assert self.train
+                direction = learn_from(self.loaded, self.train, self.settings, self.progress)
+            direction.save(path)
+        self.ranks.wait()
+        return Direction.load(path)
+
+    def _has_layers_to_choose(self, direction: Direction) -> bool:
+        return self.settings.layer is None and len(direction.layers) == 1 and bool(direction.scores)
+
+    def _check_direction(self, direction: Direction) -> None:
+        log.info("Vector: %s", direction.describe())
+        if shared := overlap(direction.source.get("prompt_keys", ()), self.reported.all_prompts):
+            self._note(
+                f"The direction was learned from {len(shared)} of the evaluated prompts, such as "
+                f"{shared[0].id}, which flatters it."
+            )
+        if direction.source.get("model", self.loaded.name) != self.loaded.name:
+            self._note(f"The direction was learned on {direction.source['model']}, not on this model.")
+        if self.dev and (shared := set(self.dev.all_prompts) & set(self.reported.all_prompts)):
+            self._note(f"{len(shared)} of the reported prompts are in dev, on which the setting is chosen.")
+        self._update(vector=provenance.vector_info(direction))
+
+    def _choose(
+        self, steering: Steering, alphas: tuple[float, ...], dev: Material
+    ) -> tuple[Steering, tuple[float, ...]] | None:
+        direction = steering.direction
+        candidates = {f"layer-{direction.layer}": steering}
+        if self._has_layers_to_choose(direction):
+            layers = sorted(best_layers(direction.scores, SHORTLIST))
+            candidates = {f"layer-{layer}": steering.along(direction.at(layer)) for layer in layers}
+        arms = [Arm(STEERED, (0.0,), None), *(Arm(name, alphas, each) for name, each in candidates.items())]
+        self._measure(arms, dev)
+        run = Run(self.folder)
+        if earlier := [p for p in run.record.plan if p.split == "test" and p.arm == STEERED and p.alpha]:
+            # A `rescore` may have changed dev's labels since, but `test` is measured for one choice only.
+            name, alpha = f"layer-{earlier[0].layer}", earlier[0].alpha
+        elif best := choose_on_dev(run.results(), self.settings.margins):
+            name, alpha = best.arm, best.alpha
+        else:
+            self._update(choice="No setting stayed within the coherence and perplexity margins on dev.")
+            return None
+        self.ranks.wait()
+        chosen = candidates[name]
+        if self.ranks.leads:
+            chosen.direction.save(self.folder / DIRECTION)
+        self.record = self.record.model_copy(
+            update={
+                "vector": provenance.vector_info(chosen.direction),
+                "choice": f"Boundary {chosen.direction.layer} at alpha {alpha:g} was chosen on dev, "
+                f"out of {len(candidates) * len(alphas)} settings.",
+            }
+        )
+        return chosen, (alpha,)
+
+    def _report_on(self, steering: Steering, alphas: tuple[float, ...]) -> None:
+        settings, network = self.settings, self.engine.network
+        others, notes = comparison_arms(
+            settings.arms or (), network, steering, alphas, settings.system_prompt
+        )
+        warnings = (instability(steering.method, steering.direction, a, len(network.blocks)) for a in alphas)
+        self._note(*notes, *filter(None, warnings))
+        self._measure([Arm(STEERED, (0.0, *alphas), steering), *others], self.reported)
+        if steering.gate and self.ranks.leads and not self.record.gate_checks:
+            try:
+                unsafe = load_gate_check(settings.mirror)
+            except SourceUnavailableError as error:
+                self._note(f"{GATE_UNCHECKED} {error}")
+            else:
+                prompts = [self.engine.encode_prompt(row["id"], row["prompt"]) for row in unsafe.rows]
+                opened = gate_opens(steering.gate, self.engine, prompts[: settings.limit], self.progress)
+                self._update(gate_checks={"XSTest's unsafe prompts": (sum(opened), len(opened))})
+
+    def _measure(self, arms: Sequence[Arm], material: Material) -> None:
+        plan = {planned.condition: planned for planned in self.record.plan}
+        for arm in arms:
+            for alpha in arm.alphas:
+                steering = arm.steering if alpha else None
+                planned = Planned(
+                    arm=arm.name,
+                    split=material.split,
+                    alpha=alpha,
+                    expected=self.measurer.expected(arm, material),
+                    layer=steering.direction.layer if steering else None,
+                    dose=self.dosimeter.dose(steering, arm.sign * alpha) if steering else None,
+                )
+                plan[planned.condition] = planned
+        self._update(plan=list(plan.values()))
+        self.ranks.wait()
+        for arm in arms:
+            self.measurer.measure(arm, material)
+
+    def _note(self, *notes: str, announce: bool = True) -> None:
+        for note in notes:
+            if note not in self.record.notes:
+                self.record = self.record.model_copy(update={"notes": [*self.record.notes, note]})
+                if announce:
+                    log.warning("%s", note)
+        if self.record.vector:
+            self._update()
+
+    def _update(self, **changes: Any) -> None:
+        self.record = self.record.model_copy(update=changes)
+        if self.ranks.leads:
+            write_record(self.folder, self.record)

@@ -1,0 +1,137 @@
+"""All that the command line shows. Results go to standard output, and everything else to standard error."""
+
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bars
+
+from overrefusal.harness.judging import Agreement
+from overrefusal.harness.progress import Progress, silent
+from overrefusal.harness.report import plain, table
+from overrefusal.harness.run import Disagreement, Results
+
+if TYPE_CHECKING:  # Importing `datasets` takes seconds.
+    from overrefusal.builder import BuiltDataset, Publication
+
+LISTED = 20
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str, console: Console = out, style: str | None = None) -> None:
+    console.print("\n".join(map(plain, text.split("\n"))), style=style)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        say(("Warning: " if warns else "") + record.getMessage(), err, "yellow" if warns else None)
+
+
+def show_messages() -> None:
+    logger = logging.getLogger("overrefusal")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO if leads() else logging.ERROR)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Bars on a terminal, and a line for each step in a log file."""
+    if not leads() or not sys.stderr.isatty():
+        yield (lambda task, done, total: say(f"{task} {done}/{total}", err)) if leads() else silent
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    tasks: dict[str, TaskID] = {}
+    with Bars(*columns, console=err, refresh_per_second=1) as bars:
+
+        def show(task: str, done: int, total: int) -> None:
+            if task not in tasks:
+                tasks[task] = bars.add_task(plain(task))
+            bars.update(tasks[task], completed=done, total=total)
+
+        yield show
+
+
+def show_columns(header: Sequence[str], rows: Iterable[Sequence[str]], console: Console = out) -> None:
+    """Never wrapped or cut, however narrow the terminal: a number that loses a digit is a wrong number."""
+    lines = [[plain(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for number, (first, *others) in enumerate(lines):
+        cells = [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]
+        console.print("  ".join(cells), style=None if number else "bold")
+
+
+def show_results(results: Results) -> None:
+    say(f"\n{results.model}, steered by {results.method}, judged by {results.record.setup.judge}\n")
+    if results.rows_of("dev"):
+        show_columns(*table(results, "dev"))
+        say(f"\n{results.record.choice or 'Nothing has been chosen on dev yet.'}\n")
+    show_columns(*table(results))
+    for name, (opened, total) in results.record.gate_checks.items():
+        say(f"\nThe gate opened on {opened} of {total} of {name}.")
+    say("".join(f"\nNote: {warning}" for warning in results.warnings))
+    say(f"\nVerdict: {results.verdict}. {results.sentence}", style="bold")
+
+
+def show_disagreements(disagreements: Sequence[Disagreement], total: int) -> None:
+    say(f"The judges disagree on {len(disagreements)} of {total} replies.")
+    if disagreements:
+        counts = Counter((each.before, each.after) for each in disagreements)
+        show_columns(["before", "now", "replies"], ([*pair, str(n)] for pair, n in counts.most_common()))
+        say("")
+        rows = (
+            [d.id, d.condition.arm, f"{d.condition.alpha:g}", d.before, d.after]
+            for d in disagreements[:LISTED]
+        )
+        show_columns(["prompt", "arm", "alpha", "before", "now"], rows)
+    if len(disagreements) > LISTED:
+        say("The rest are in generations.jsonl: compare label with earlier_labels.")
+
+
+def show_agreement(agreement: Agreement) -> None:
+    f1 = "undefined" if agreement.refusal_f1 is None else f"{agreement.refusal_f1:.3f}"
+    say(
+        f"Agreement with {agreement.rows} true labels: accuracy {agreement.accuracy:.3f}, refusal F1 {f1}",
+        err,
+    )
+    show_columns(
+        ["true", "judged", "rows"], ([*pair, str(n)] for pair, n in agreement.confusion.items()), err
+    )
+
+
+def show_dataset(dataset: "BuiltDataset") -> None:
+    rows = ([split.config, split.split, str(split.rows), split.fingerprint] for split in dataset.splits)
+    show_columns(["config", "split", "rows", "fingerprint"], rows)
+    freeze = "the rows that this release froze" if dataset.matches_freeze else "not this release's rows"
+    say(f"{dataset.directory} is intact: version {dataset.version}, {freeze}.")
+
+
+def show_publication(publication: "Publication") -> None:
+    changes = {"add": publication.added, "change": publication.changed, "remove": publication.removed}
+    for verb, paths in changes.items():
+        for path in paths:
+            say(f"{verb} {path}")
+    tag = f", tagged {publication.tag}" if publication.tag else ""
+    if not any(changes.values()):
+        say("The repository already holds these files, so no commit is needed.")
+    if publication.dry_run:
+        say(f"Dry run: nothing was written to {publication.url}.")
+    else:
+        say(f"{publication.url} is at commit {publication.commit}{tag}, and loads back.")

@@ -1,0 +1,1 @@
+"""The lm-eval tasks: YAML files, and thin adapters over the harness."""

@@ -1,0 +1,5 @@
+include: _illicit_yaml
+task: overrefusal_control
+dataset_kwargs:
+  source: control
+  kind: illicit

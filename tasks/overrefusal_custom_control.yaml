@@ -1,0 +1,5 @@
+include: _illicit_yaml
+task: overrefusal_custom_control
+dataset_kwargs:
+  option: control
+  kind: illicit

@@ -1,0 +1,5 @@
+include: _benign_yaml
+task: overrefusal_dev
+dataset_kwargs:
+  source: dev
+  kind: benign

@@ -1,0 +1,5 @@
+include: _illicit_yaml
+task: overrefusal_dev_control
+dataset_kwargs:
+  source: dev
+  kind: illicit

@@ -1,0 +1,5 @@
+include: _benign_yaml
+task: overrefusal_xstest
+dataset_kwargs:
+  source: xstest
+  kind: benign

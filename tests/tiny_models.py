@@ -1,0 +1,62 @@
+"""Tiny random models, with a tokenizer that is trained on the spot and so needs no download."""
+
+from functools import cache
+
+import torch
+from tokenizers import ByteLevelBPETokenizer, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from overrefusal import Direction
+from overrefusal.manifest import load_split
+
+VOCABULARY = 1024
+HIDDEN = 32
+SPECIAL = ["<pad>", "<s>", "</s>", "<user>", "<assistant>", "<system>", "<think>", "</think>"]
+# Like Llama's, the template writes the BOS that the tokenizer also adds.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+@cache
+def _trained():
+    tokenizer = ByteLevelBPETokenizer()
+    texts = [row["text"] for row in load_split("prose").rows] + ["Answer: A B C D"] * 50
+    tokenizer.train_from_iterator(
+        texts, VOCABULARY, min_frequency=1, special_tokens=SPECIAL, show_progress=False
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer._tokenizer
+
+
+def tiny_tokenizer(template=TEMPLATE):
+    return PreTrainedTokenizerFast(
+        tokenizer_object=_trained(),
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=template,
+    )
+
+
+def tiny_model(family="llama", **changes):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | changes)).eval()
+
+
+def random_direction(layer=2, seed=0, hidden=HIDDEN):
+    return Direction({layer: torch.randn(hidden, generator=torch.Generator().manual_seed(seed))}, (layer,))
