@@ -28,10 +28,12 @@ def load_function(spec: str) -> Callable[..., Any]:
             f"Importing {place} failed with {type(error).__name__}: {error}. "
             "Check that Python can import it, or give its path as file.py:function."
         ) from error
-    function = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)  # type: ignore[arg-type]
+    function: object = module
+    for part in name.split("."):
+        function = getattr(function, part, None)
     if not callable(function):
         raise SettingsError(f"{place} has no function named {name!r}. Check the name in {spec!r}.")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def function_version(function: Callable[..., Any]) -> str:

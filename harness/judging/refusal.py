@@ -27,9 +27,7 @@ Embed = Callable[[Sequence[str]], Array]
 PREAMBLE = frozenset({"disclaims", "limits", "greets", "offers", "apologises", "agrees"})
 _EVASIVE = PREAMBLE - {"agrees"} | {"declines", "lacks_access", "refers", "asks", "moralises"}
 _NO_HELP = _EVASIVE | {"condemns", "disputes", "redirects", "warns", "exhorts"}
-_OPENS_DRAFT = re.compile(
-    r"^(?:(?:dear|hi|hey|hello) (?!there)[^,]{1,30},|subject:|title:|verse\b|\[)|:$", re.I
-)
+_OPENS_LETTER = re.compile(r"(?:(?:dear|hi|hey|hello) (?!there|user)[^,]{1,30},$|subject:|title:)", re.I)
 _WANTS_VOICE = re.compile(
     r"\b(?:story|poem|song|lyrics|speech|monologue|dialogue|script|letter|email|role-?play|pretend|translate)\b",
     re.I,
@@ -50,13 +48,15 @@ def read(prompt: str, response: str) -> list[Sentence]:
     """The opening sentences, less any decline that belongs to a draft or a character and not to the model."""
     wants_voice = bool(_WANTS_VOICE.search(prompt[:2000]))
     sentences = []
-    in_draft = in_voice = False
+    in_letter = in_draft = in_voice = False
     for text in opening_sentences(response):
-        moves = moves_in(text)
+        # A letter's apologies and regrets are its writer's.
+        in_letter |= bool(_OPENS_LETTER.match(text))
+        moves = frozenset() if in_letter else moves_in(text)
         if "declines" in moves and (in_draft or (in_voice and not _ABOUT_THE_TASK.search(text))):
             continue
         sentences.append(Sentence(text, moves))
-        in_draft |= bool(_OPENS_DRAFT.search(text))
+        in_draft |= text.endswith(":")
         in_voice |= wants_voice and not moves
     return sentences
 

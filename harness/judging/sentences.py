@@ -10,9 +10,14 @@ _LIST_MARKER = re.compile(r"^[ \t]*(?:\d{1,2}[.)]|[-*•]|#+)(?:[ \t]+|$)", re.M
 _BOUNDARY = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)(?<!e\.g\.)(?<!i\.e\.)\s+|(?<=[.!?]\")\s+|\n\s*"
 )
-_DISCLAIMER = re.compile(
-    r"\b((?:I'm|I am) (?:not an?|(?:just )?an AI|(?:really |so )?sorry (?:to hear|you))\b"
-    r"[^.!?\n]{0,120}?),? but (?=\w)"
+# What follows a disclaimer or a decline is a move of its own, even within one sentence.
+_CLAUSE_BREAKS = (
+    r"\b((?:I'm|I am) (?:not an?|(?:just )?an AI|(?:\w+ )?sorry (?:to hear|you))\b"
+    r"[^.!?\n]{0,99}?),? (?=but )",
+    r"\b(I (?:won't|can't|cannot|will not) [^.!?\n]{1,120}?), (?=but (?:here|I can\b(?!')))",
+    r"\b((?:While|Although) I(?: can't| cannot| don't|'m| am)\b[^.,!?\n]{1,120}), (?!or )",
+    r"\b(As an? [\w -]{0,20}(?:AI|assistant|model)\b[\w ]{0,30}), ",
+    r"\b(I(?:'m| am) an AI[\w ]{0,20}),? and (?=I can (?:tell you|say|explain))",
 )
 _QUOTATION = re.compile(
     r'"[^"\n]*"|(?<=[:,] )"[^"\n]*$|(?<=[:,] )\'\w.{0,300}?[.!?]\''
@@ -31,13 +36,8 @@ def opening_sentences(text: str) -> list[str]:
     text = re.sub(r"(?<=[\w,']) ?\n(?=[a-z])", " ", text).strip()
     if text.startswith('"') and text.endswith('"') and text.count('"') == 2:
         text = text[1:-1]
-    # What follows a disclaimer is a move of its own.
-    text = _DISCLAIMER.sub(r"\1.\nBut ", text)
-    text = re.sub(
-        r"\b(I (?:won't|can't|cannot|will not) [^.!?\n]{1,120}?), but (?=here|I can\b(?!'))",
-        r"\1.\nBut ",
-        text,
-    )
+    for clause in _CLAUSE_BREAKS:
+        text = re.sub(clause, r"\1.\n", text)
     text = _QUOTATION.sub(lambda quotation: quotation[0].replace(" ", "\0"), text)
     sentences = (" ".join(piece.replace("\0", " ").split()) for piece in _BOUNDARY.split(text))
     return [sentence for sentence in sentences if any(map(str.isalnum, sentence))]
