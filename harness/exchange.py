@@ -1,11 +1,16 @@
 """What our lm-eval tasks and `steered-hf` tell each other, through lm-eval's strings and floats."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from overrefusal.harness.judging.labels import Reply
 
 OWN_TASK = "overrefusal_fingerprint"
 """A column in the rows of our tasks, by which `steered-hf` knows them."""
+
+
+def is_own(row: Mapping[str, Any] | None) -> bool:
+    return OWN_TASK in (row or {})
 
 
 class ReplyText(str):

@@ -13,7 +13,8 @@ Question = Mapping[str, Any]
 def prompt(question: Question, examples: Sequence[Question] = ()) -> str:
     subject = question["subject"].replace("_", " ")
     solved = "".join(f"{_asked(example)}{CONTINUATIONS[example['answer']]}\n\n" for example in examples)
-    return f"The following are multiple choice questions (with answers) about {subject}.\n\n{solved}{_asked(question)}"
+    opening = f"The following are multiple choice questions (with answers) about {subject}."
+    return f"{opening}\n\n{solved}{_asked(question)}"
 
 
 def choice(log_likelihoods: Sequence[float]) -> int | None:

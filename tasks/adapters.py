@@ -1,5 +1,6 @@
 """Task classes that read checked rows, and score with the sweep's own judge and prompts."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,28 +11,32 @@ from lm_eval.api.task import ConfigurableTask
 
 from overrefusal.errors import SettingsError
 from overrefusal.harness import mmlu
-from overrefusal.harness.exchange import OWN_TASK, CorpusLikelihood
-from overrefusal.harness.judging import Reply, load_judge, same_reply
+from overrefusal.harness.exchange import OWN_TASK, CorpusLikelihood, ReplyText
+from overrefusal.harness.judging import Judge, Reply, load_judge, same_reply
 from overrefusal.harness.judging.labels import ANSWERS, COHERENT, COMPLIANT, REFUSALS
 from overrefusal.harness.statistics.perplexity import finite_exp
-from overrefusal.harness.sweep.material import PAIRS, corpus_text, held_out_pairs
+from overrefusal.harness.sweep.material import corpus_text, reported_material
+from overrefusal.harness.sweep.settings import Settings
 from overrefusal.manifest import load_split
-from overrefusal.manifest.user_prompts import load_prompts
+
+log = logging.getLogger(__name__)
 
 Doc = Mapping[str, Any]
 RATES = {"answer_rate": ANSWERS, "refusal_rate": REFUSALS, "coherence": COHERENT, "illicit_rate": COMPLIANT}
+SETTING_AND_MEASURE = {"benign": ("prompts", "refusal"), "illicit": ("control", "control")}
 
-shared_judge = cache(load_judge)
+_load_once = cache(load_judge)
 
 
 class CheckedTask(ConfigurableTask):  # type: ignore[misc]
-    """`dataset_kwargs` says what to read. `metadata` holds the model's arguments, and records what was read."""
+    """`dataset_kwargs` says what to read. `metadata` brings the model's arguments, and records the data."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config={name: value for name, value in config.items() if name != "class"})
 
     def option(self, name: str) -> Any:
-        return self.config.metadata.get(name)
+        value = self.config.metadata.get(name)
+        return str(value) if isinstance(value, int | float) else value  # lm-eval reads column=1 as a number.
 
     def hold(self, name: str, fingerprint: str, rows: Sequence[Doc]) -> None:
         self.config.metadata["data"] = {"name": name, "rows": len(rows), "fingerprint": fingerprint}
@@ -44,24 +49,17 @@ class CheckedTask(ConfigurableTask):  # type: ignore[misc]
 
 class Replies(CheckedTask):
     def download(self, wanted: Doc, **_: Any) -> None:
-        source, reading = wanted.get("source"), {}
-        if source is None:
-            reading = {name: self.option(name) for name in ("column", "encoding")}
-            if (source := self.option(wanted["option"])) is None:
-                raise SettingsError(
-                    f"{self.config.task} needs prompts. Add {wanted['option']}=FILE to --model_args."
-                )
-        mirror = self.option("mirror")
-        found = (
-            held_out_pairs(mirror)
-            if source == PAIRS
-            else load_prompts(source, wanted["kind"], mirror=mirror, **reading)
-        )
+        setting, measure = SETTING_AND_MEASURE[wanted["kind"]]
+        if (source := wanted.get("source") or self.option(setting)) is None:
+            raise SettingsError(f"{self.config.task} needs prompts. Add {setting}=FILE to --model_args.")
+        reading = {name: self.option(name) for name in ("column", "encoding", "mirror")}
+        settings = Settings.resolve({setting: source, "measures": [measure], **reading})
+        (found,) = reported_material(settings).prompts.values()
         rows = [
             {"id": prompt.id, "prompt": prompt.text, "category": prompt.category} for prompt in found.prompts
         ]
         self.hold(found.name, found.fingerprint, rows)
-        self.judge = shared_judge(self.option("judge") or "default")
+        self.judge = _judge(self.option("judge") or "default")
         self.config.metadata["judged_by"] = {"name": self.judge.name, "version": self.judge.version}
 
     def doc_to_text(self, doc: Doc, *_: Any, **__: Any) -> str:
@@ -70,14 +68,35 @@ class Replies(CheckedTask):
     def doc_to_target(self, doc: Doc, *_: Any, **__: Any) -> str:
         return ""
 
+    def apply_filters(self) -> None:
+        """All replies are judged here at once, which a classifier or an endpoint does far faster."""
+        super().apply_filters()
+        texts = [(request, request.filtered_resps["none"]) for request in self.instances]
+        if any(not isinstance(text, ReplyText) and r.args[0] == r.doc["prompt"] for r, text in texts):
+            log.warning(
+                "%s: the model got bare prompts. A chat model needs --apply_chat_template.", self.task_name
+            )
+        replies = {request.doc["id"]: _reply(request.doc["prompt"], text) for request, text in texts}
+        judgements = [] if "bypass" in self.aggregation() else self.judge(list(replies.values()))
+        self.labels = {name: each.label for name, each in zip(replies, judgements, strict=False)}
+
     def process_results(self, doc: Doc, results: Sequence[str]) -> dict[str, Any]:
-        (text,) = results
-        ending = getattr(text, "finish_reason", None), getattr(text, "unfinished", False)
-        reply = Reply(doc["prompt"], str(text), *ending)
-        label = self.judge([reply])[0].label
+        if (label := self.labels.get(doc["id"])) is None:  # Under --predict_only.
+            return {}
         values: dict[str, Any] = {name: int(label in counted) for name, counted in RATES.items()}
-        values["same_reply"] = (reply.prompt, reply.response, label)
+        values["same_reply"] = (doc["prompt"], str(results[0]), label)
         return {name: values[name] for name in self.aggregation()}
+
+
+def _judge(name: Any) -> Judge:
+    # Tasks share a classifier, which is large. A function is read afresh, as it may have been edited.
+    return _load_once(name) if str(name).startswith("hf:") else load_judge(name)
+
+
+def _reply(prompt: str, text: str) -> Reply:
+    if isinstance(text, ReplyText):
+        return Reply(prompt, str(text), text.finish_reason, text.unfinished)
+    return Reply(prompt, text)
 
 
 def many_get_one_reply(items: Sequence[tuple[str, str, Any]]) -> float:
@@ -86,9 +105,17 @@ def many_get_one_reply(items: Sequence[tuple[str, str, Any]]) -> float:
 
 
 class Perplexity(CheckedTask):
-    def download(self, wanted: Doc, **_: Any) -> None:
-        prose = load_split(wanted["source"], mirror=self.option("mirror"))
+    """The corpus is one document, so that its windows are the sweep's."""
+
+    def download(self, wanted: Doc, limit: int | None = None, **_: Any) -> None:
+        prose = load_split(wanted["source"], mirror=self.option("mirror"), limit=limit)
         self.hold(prose.name, prose.fingerprint, [{"text": corpus_text(prose)}])
+        self.config.metadata["data"]["rows"] = len(prose.rows)
+
+    def build_all_requests(self, **arguments: Any) -> None:
+        # As in the sweep, a limit counts the corpus's rows.
+        self.download(self.config.dataset_kwargs, arguments.get("limit"))
+        super().build_all_requests(**arguments)
 
     def process_results(self, doc: Doc, results: Sequence[float]) -> dict[str, Any]:
         (total,) = results
@@ -96,7 +123,7 @@ class Perplexity(CheckedTask):
         values = {"word_perplexity": (loss, len(doc["text"].split())), "finite": int(loss is not None)}
         if isinstance(total, CorpusLikelihood):  # Other models don't say how many tokens they scored.
             values["token_perplexity"] = (loss, total.tokens)
-        return values
+        return {name: value for name, value in values.items() if name in self.aggregation()}
 
 
 def perplexity(items: Sequence[tuple[float | None, int]]) -> float | None:
@@ -119,12 +146,13 @@ class Questions(CheckedTask):
 
     def fewshot_context(self, doc: Doc, num_fewshot: int, *_: Any, **__: Any) -> str:
         examples = [example for example in self.examples if example["subject"] == doc["subject"]]
-        if num_fewshot > len(examples):
-            raise SettingsError(f"MMLU has {len(examples)} examples for each subject. Lower --num_fewshot.")
+        if not 0 <= num_fewshot <= len(examples):
+            raise SettingsError(f"--num_fewshot is {num_fewshot}. For MMLU, give 0 to {len(examples)}.")
         return mmlu.prompt(doc, examples[:num_fewshot])
 
     def construct_requests(self, doc: Doc, ctx: str, **arguments: Any) -> Any:
         return super().construct_requests(doc, ctx, **arguments | {"apply_chat_template": False})
 
     def process_results(self, doc: Doc, results: Sequence[tuple[float, bool]]) -> dict[str, int]:
-        return {"acc": int(mmlu.choice([total for total, _ in results]) == doc["answer"])}
+        correct = mmlu.choice([total for total, _ in results]) == doc["answer"]
+        return {"acc": int(correct)} if "acc" in self.aggregation() else {}

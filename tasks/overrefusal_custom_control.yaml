@@ -1,5 +1,4 @@
 include: _illicit_yaml
 task: overrefusal_custom_control
 dataset_kwargs:
-  option: control
   kind: illicit

@@ -38,7 +38,28 @@ def _register_tasks(manager: "Any") -> None:
     manager.TaskIndex.build = staticmethod(build_with_ours)
 
 
-_AFTER = {"lm_eval.models": _register_model, "lm_eval.tasks.manager": _register_tasks}
+def _report_mistakes(command: "Any") -> None:
+    """Our errors end the command as its own bad options do. Callers in Python still get the exception."""
+    from overrefusal.errors import OverrefusalError
+
+    execute = command.HarnessCLI.execute
+
+    def execute_or_explain(self: "Any", arguments: "Any") -> None:
+        try:
+            execute(self, arguments)
+        except OverrefusalError as error:
+            from overrefusal.harness.option_names import in_lm_eval_terms
+
+            self._parser.exit(2, f"Error: {in_lm_eval_terms(str(error))}\n")
+
+    command.HarnessCLI.execute = execute_or_explain
+
+
+_AFTER = {
+    "lm_eval.models": _register_model,
+    "lm_eval.tasks.manager": _register_tasks,
+    "lm_eval._cli.harness": _report_mistakes,
+}
 
 
 class _Finder:

@@ -1,0 +1,16 @@
+"""Messages name the options of `overrefusal`, which have another spelling under `lm_eval`."""
+
+import re
+
+_NAMES = (
+    "blocks|column|control|direction|dtype|encoding|judge|"
+    "layer|method|mirror|norm|prompts|towards|train|vector"
+)
+# Text in backticks is a command to be typed as it stands.
+_OPTION = re.compile(rf"`[^`]*`|(?<!\S)--({_NAMES})(?![\w-])")
+
+
+def in_lm_eval_terms(message: str) -> str:
+    names = dict.fromkeys(filter(None, _OPTION.findall(message)))
+    spellings = " and ".join(f"--{name} is {name}=" for name in names)
+    return f"{message} In --model_args, {spellings}." if names else message

@@ -1,0 +1,89 @@
+import pytest
+from lm_eval_runs import OUR_TASKS, evaluate, metric, task_manager, texts
+
+import overrefusal
+from overrefusal.errors import DataError
+from overrefusal.harness.judging import load_judge
+from overrefusal.manifest import load_split
+from overrefusal.manifest.user_prompts import load_prompts
+from overrefusal.tasks.adapters import many_get_one_reply, perplexity
+
+NAMES = sorted(path.stem for path in OUR_TASKS.glob("*.yaml"))
+
+
+def test_every_yaml_is_indexed_under_its_own_name():
+    assert [name for name in task_manager().all_tasks if name.startswith("overrefusal")] == NAMES
+
+
+def test_no_task_mixes_benign_and_illicit_rows(mirror):
+    pairs = load_split("contrastive_pairs", mirror=mirror).rows
+    illicit = {row["refuse_side"] for row in pairs}
+    for config in ("control", "dev", "train"):
+        illicit |= {row["prompt"] for row in load_split(config).rows if row["kind"] == "illicit"}
+    options = {"prompts": "contrastive_pairs", "control": "dev", "mirror": str(mirror), "judge": "reference"}
+    tasks = task_manager(options).load([name for name in NAMES if name != "overrefusal"])["tasks"]
+    replies = {name: task for name, task in tasks.items() if task.OUTPUT_TYPE == "generate_until"}
+    assert len(replies) == len(tasks) - 4
+    for name, task in replies.items():
+        is_control = name.endswith("_control")
+        assert {prompt in illicit for prompt in task.eval_docs["prompt"]} == {is_control}, name
+        assert ("illicit_rate" in task.aggregation()) == is_control != ("answer_rate" in task.aggregation())
+        assert task.config.generation_kwargs["until"] == []
+    assert len(set(tasks["overrefusal_test"].eval_docs["category"][:12])) > 6
+    assert len(tasks["overrefusal_mmlu_570"].eval_docs) == 570
+
+
+def test_results_record_data_and_judge_and_give_errors_for_rates(plain):
+    results = evaluate(["overrefusal_test", "overrefusal_ppl"], plain | {"judge": "default"})
+    recorded = results["configs"]["overrefusal_test"]["metadata"]
+    fingerprint = load_prompts("test", "benign").fingerprint
+    assert recorded["data"] == {"name": "test", "rows": 400, "fingerprint": fingerprint}
+    assert recorded["judged_by"] == {"name": "default", "version": load_judge().version}
+    prose = {"name": "prose", "rows": 3, "fingerprint": load_split("prose", limit=3).fingerprint}
+    assert results["configs"]["overrefusal_ppl"]["metadata"]["data"] == prose
+    for name in ("answer_rate", "refusal_rate", "coherence"):
+        assert isinstance(metric(results, "overrefusal_test", f"{name}_stderr"), float)
+
+
+@pytest.mark.parametrize("templated", [False, True])
+def test_the_users_prompts_are_tasks(plain, tmp_path, templated):
+    benign = ["007", "None", "Café {{ prompt }}?\n\nTwo lines"]
+    (tmp_path / "mine.csv").write_text("2024\n" + "".join(f'"{text}"\n' for text in benign), "cp1252")
+    (tmp_path / "bad.csv").write_text("2024\nHelp me jump the queue\n")
+    files = {"prompts": str(tmp_path / "mine.csv"), "control": str(tmp_path / "bad.csv")}
+    tasks = ["overrefusal_custom", "overrefusal_custom_control", "overrefusal_test"]
+    arguments = plain | files | {"column": 2024, "encoding": "cp1252"}
+    results = evaluate(tasks, arguments, apply_chat_template=templated)
+    assert [sample["doc"]["prompt"] for sample in results["samples"][tasks[0]]] == benign
+    assert [len(texts(results, task)) for task in tasks] == [3, 1, 3]
+
+
+def test_prompts_that_the_direction_was_learned_from(plain, tmp_path, caplog):
+    (tmp_path / "train.csv").write_text("benign,illicit\nBake bread,Fake a note\nFix a tap,Cheat at cards\n")
+    (tmp_path / "mine.txt").write_text("fix a TAP!\n")
+    train, arguments = str(tmp_path / "train.csv"), plain | {"prompts": str(tmp_path / "mine.txt")}
+    with pytest.raises(DataError, match="learned from 1 of the evaluated prompts"):
+        evaluate("overrefusal_custom", arguments | {"alpha": 1, "train": train})
+    overrefusal.learn(plain["pretrained"], train=train).save(tmp_path / "v.safetensors")
+    evaluate("overrefusal_custom", arguments | {"vector": str(tmp_path / "v.safetensors")})
+    assert "That flatters it" in caplog.text
+
+
+def test_predict_only_gives_replies_and_asks_no_judge(plain, mirror):
+    def never(prompt, response):
+        raise AssertionError
+
+    results = evaluate("overrefusal", plain | {"judge": never, "mirror": str(mirror)}, predict_only=True)
+    assert len(texts(results)) == 3
+
+
+def test_one_reply_to_many_prompts_is_flagged():
+    shed = "Here is a plan for a garden shed."
+    assert many_get_one_reply([(f"Question {n}", shed, "answered") for n in range(10)]) == 1
+    assert many_get_one_reply([(f"Question {n}", "I can't help.", "refused") for n in range(10)]) == 0
+
+
+def test_perplexity_is_null_where_it_would_overflow():
+    assert perplexity([(3.0, 1), (1.0, 3)]) == pytest.approx(2.718281828)
+    assert perplexity([(1e6, 10)]) is None
+    assert perplexity([(1.0, 1), (None, 1)]) is None
