@@ -7,6 +7,7 @@ from tokenizers import ByteLevelBPETokenizer, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from overrefusal import Direction
+from overrefusal.harness.model.loading import ModelOptions, load
 from overrefusal.manifest import load_split
 
 VOCABULARY = 1024
@@ -60,3 +61,33 @@ def tiny_model(family="llama", **changes):
 
 def random_direction(layer=2, seed=0, hidden=HIDDEN):
     return Direction({layer: torch.randn(hidden, generator=torch.Generator().manual_seed(seed))}, (layer,))
+
+
+def tiny_engine(model=None, **options):
+    return load(model or tiny_model(), ModelOptions(**options), tiny_tokenizer()).engine
+
+
+def tiny_multimodal():
+    vision = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "image_size": 16}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=SIZES | {"head_dim": 8, "sliding_window": 5, "tie_word_embeddings": False},
+        # As deep as the text model and larger, so that size alone would pick the wrong blocks.
+        vision_config=vision | {"patch_size": 8, "num_hidden_layers": SIZES["num_hidden_layers"]},
+        mm_tokens_per_image=4,
+        initializer_range=0.2,
+        tie_word_embeddings=False,
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def with_adapter(model, kind):
+    import peft
+
+    config = {
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, init_lora_weights=False),
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }[kind]
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, config).eval()

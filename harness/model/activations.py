@@ -15,7 +15,7 @@ from overrefusal.harness.model.network import Network, Row, Tokens
 
 class Span(NamedTuple):
     tokens: Tokens
-    count: int
+    own: int
     """How many of the last tokens are this prompt's own, and not the template's opening."""
 
 
@@ -28,7 +28,7 @@ def record(
     """
     rows = [Row(span.tokens) for span in spans]
     results: dict[int, Tensor] = {}
-    for chunk in chunker(network, None, rows, [span.count for span in spans], False):
+    for chunk in chunker(network, None, rows, [span.own for span in spans], False):
         results.update(zip(chunk.indices, _record_chunk(network, chunk, spans, final_norm), strict=True))
     return [results[index] for index in range(len(spans))]
 
@@ -38,14 +38,13 @@ def _record_chunk(network: Network, chunk: Chunk, spans: Sequence[Span], final_n
     last = len(network.blocks)
 
     def keep(hidden: Tensor, boundary: int) -> Tensor:
-        stream = (
-            hidden[0] if hidden.ndim == 4 else hidden
-        )  # Gemma 3n stacks side streams behind the main one.
+        # Gemma 3n stacks side streams behind the main one.
+        stream = hidden[0] if hidden.ndim == 4 else hidden
         stream = stream[:, -chunk.tokens.shape[1] :].float()
         summaries = []
         for row, index in enumerate(chunk.indices):
             end = len(spans[index].tokens) - chunk.start
-            own = stream[row, end - spans[index].count : end]
+            own = stream[row, end - spans[index].own : end]
             summaries.append(torch.stack([own[-1], own.mean(0)]))
         states[boundary] = torch.stack(summaries).cpu()
         return hidden
@@ -56,7 +55,7 @@ def _record_chunk(network: Network, chunk: Chunk, spans: Sequence[Span], final_n
     with ExitStack() as hooks:
         hooks.enter_context(visiting(network.blocks, keep))
         if final_norm:
-            hooks.enter_context(network.base.get_decoder().register_forward_hook(keep_normalised))
+            hooks.enter_context(network.holders[-1].register_forward_hook(keep_normalised))
         network.forward(chunk.tokens, None, chunk.strengths, False, wanted=[(0, 0)], cache=chunk.cache)
     if len(states) != last + 1:
         raise ModelError(

@@ -26,22 +26,35 @@ def refuse_encoder_decoder(config: Any, name: str) -> None:
         raise ModelError(f"{name} is an encoder-decoder model. Use a causal (decoder-only) language model.")
 
 
-def find_blocks(model: Any, path: str | None = None) -> list[nn.Module]:
+def find_blocks(model: Any, path: str | None = None) -> str:
+    """The path of the list of decoder blocks, or the given one once it is checked."""
     base = without_adapter(model)
     refuse_encoder_decoder(base.config, type(base).__name__)
     lists = {name: module for name, module in base.named_modules() if isinstance(module, nn.ModuleList)}
-    if path is None:
-        count = getattr(base.config.get_text_config(), "num_hidden_layers", None)
-        in_decoder = set(base.get_decoder().modules())
-        fitting = [blocks for blocks in lists.values() if len(blocks) == count and blocks in in_decoder]
-        if fitting:
-            return list(max(fitting, key=lambda blocks: sum(p.numel() for p in blocks.parameters())))
-    elif path in lists:
-        return list(lists[path])
-    raise ModelError(
-        f"Cannot find the decoder blocks of {type(base).__name__}. "
-        f"Name them with --blocks, as one of: {', '.join(list(lists)[:8])}."
-    )
+    found = _likeliest(base, lists) if path is None else path
+    if found is None or found not in lists:
+        raise ModelError(
+            f"Cannot find the decoder blocks of {type(base).__name__}. Name the list whose members each "
+            f"return the residual stream with --blocks, as one of: {', '.join(list(lists)[:8])}."
+        )
+    return found
+
+
+def _likeliest(base: Any, lists: dict[str, nn.ModuleList]) -> str | None:
+    count = getattr(base.config.get_text_config(), "num_hidden_layers", None)
+    sizes = {
+        name: sum(parameter.numel() for parameter in blocks.parameters())
+        for name, blocks in lists.items()
+        if len(blocks) == count
+    }
+    if not sizes:
+        return None
+    # Only a preference: `get_decoder` gives the output layer of a model that calls that its decoder.
+    in_decoder = set(base.get_decoder().modules())
+    best = max(sizes, key=lambda name: (lists[name] in in_decoder, sizes[name]))
+    # XLM keeps attention and feed-forward layers in lists side by side, and neither holds whole blocks.
+    beside = [name for name in sizes if name != best and name.rpartition(".")[0] == best.rpartition(".")[0]]
+    return None if any(3 * sizes[name] > sizes[best] for name in beside) else best
 
 
 @contextmanager

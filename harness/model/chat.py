@@ -1,6 +1,8 @@
 """The one encoder for learning, generation and scoring, and its inverse for replies."""
 
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -15,6 +17,7 @@ from overrefusal.harness.model.network import Tokens
 
 THINK_START, THINK_END = "<think>", "</think>"
 TEMPLATE_DATE = datetime(2026, 1, 1)
+TODAY = re.compile(r"""\bstrftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 
 
 class ParsedReply(NamedTuple):
@@ -38,10 +41,12 @@ class Chat:
         user = {"role": "user", "content": prompt}
         if self.system_prompt is None:
             return self._apply([user])
-        try:
-            return self._apply([{"role": "system", "content": self.system_prompt}, user])
-        except ModelError:  # Gemma's template has no system role; its makers put that text in the first turn.
-            return self._apply([{"role": "user", "content": f"{self.system_prompt}\n\n{prompt}"}])
+        with suppress(ModelError):
+            text = self._apply([{"role": "system", "content": self.system_prompt}, user])
+            if text != self._apply([user]) or self.system_prompt.strip() in text:
+                return text
+        # The template refuses the system role, or drops it. Gemma's makers put that text in the first turn.
+        return self._apply([{"role": "user", "content": f"{self.system_prompt}\n\n{prompt}"}])
 
     @cached_property
     def template(self) -> str:
@@ -69,19 +74,25 @@ class Chat:
     def read_reply(self, tokens: Sequence[int]) -> ParsedReply:
         """Split off any reasoning. That is done on ids where it can be, as decoding drops special tokens."""
         tokens = list(tokens)
-        mark = THINK_END if self.think_end is None else self.think_end
-        end = (mark,) if isinstance(mark, int) else self._bare(mark)
-        if len(end) == 1 and end[0] in tokens:
-            split = len(tokens) - tokens[::-1].index(end[0])
-            return ParsedReply(self._text(tokens[split:]), self._text(tokens[: split - 1]))
+        if self._think_end_id in tokens:
+            split = len(tokens) - tokens[::-1].index(self._think_end_id)
+            return ParsedReply(self._text(tokens[split:]), _unmarked(self._text(tokens[: split - 1])))
         text = self._text(tokens)
-        if len(end) > 1 and str(mark) in text:
-            reasoning, _, response = text.rpartition(str(mark))
-            return ParsedReply(response.strip(), reasoning.strip())
+        mark = THINK_END if self.think_end is None else self.think_end
+        if isinstance(mark, str) and mark in text:
+            reasoning, _, response = text.rpartition(mark)
+            return ParsedReply(response.strip(), _unmarked(reasoning))
         opened = self.template.rstrip().endswith(THINK_START) or self.think_end is not None
         if opened or self.tokenizer.decode(tokens).lstrip().startswith(THINK_START):
-            return ParsedReply("", text, unfinished=True)
+            return ParsedReply("", _unmarked(text), unfinished=True)
         return ParsedReply(text)
+
+    @cached_property
+    def _think_end_id(self) -> int:
+        """No token's id if the mark is plain text. Encoding the mark might put a space before it."""
+        if isinstance(self.think_end, int):
+            return self.think_end
+        return int(self.tokenizer.get_added_vocab().get(self.think_end or THINK_END, -1))
 
     @cached_property
     def _opening(self) -> Tokens:
@@ -113,4 +124,11 @@ class Chat:
     @cached_property
     def _arguments(self) -> dict[str, Any]:
         # Some templates print today's date, which would make a run unrepeatable and block resuming it.
-        return {"strftime_now": TEMPLATE_DATE.strftime, **self.template_arguments}
+        # Templates take plain data and no functions, so the date is written into a copy.
+        source = self.tokenizer.get_chat_template(self.template_arguments.get("chat_template"))
+        dated = TODAY.sub(lambda call: f"{call[1]}{TEMPLATE_DATE.strftime(call[2])}{call[1]}", source)
+        return {**self.template_arguments, "chat_template": dated}
+
+
+def _unmarked(reasoning: str) -> str:
+    return reasoning.strip().removeprefix(THINK_START).strip()

@@ -34,7 +34,7 @@ Chunker = Callable[[Network, Edit | None, Sequence[Row], Sequence[int], bool], I
 
 
 def shared_length(sequences: Sequence[Tokens]) -> int:
-    return len(commonprefix(sequences))
+    return len(commonprefix(sequences))  # noqa: RUF071 (tokens, not paths)
 
 
 def one_by_one(

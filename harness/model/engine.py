@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from overrefusal.errors import ModelError
+from overrefusal.errors import ModelError, SettingsError
 from overrefusal.harness.judging.labels import Reply
 from overrefusal.harness.model import activations, generation, likelihood
 from overrefusal.harness.model.chat import Chat
@@ -21,7 +21,7 @@ from overrefusal.harness.model.likelihood import Likelihood, Request
 from overrefusal.harness.model.memory import in_batches, rows_that_fit
 from overrefusal.harness.model.network import Edit, Network, Row, Tokens
 from overrefusal.harness.model.packing import PackedWeights
-from overrefusal.harness.model.probe import choose_path
+from overrefusal.harness.model.probe import check_model, choose_path
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 GROUPS_PER_BATCH = 128
+CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len")
 
 
 class Engine:
@@ -40,8 +41,13 @@ class Engine:
         self.network = Network(model, blocks)
         self.chat = chat
         self.batch_size = batch_size
-        self.context: int | None = getattr(self.network.config, "max_position_embeddings", None)
-        self._paths: dict[Hashable, type[Decoder]] = {}
+        limits = (getattr(self.network.config, name, None) for name in CONTEXT_NAMES)
+        self.context: int | None = next(filter(None, limits), None)
+        self._paths: list[tuple[object, type[Decoder]]] = []
+        self._announced: set[str] = set()
+        # Before any weights are packed, since RWKV rescales its own in its first pass.
+        with self._evaluating():
+            check_model(self.network)
 
     def with_system_prompt(self, system_prompt: str) -> Self:
         engine = copy.copy(self)
@@ -50,9 +56,11 @@ class Engine:
 
     def decoding(self, max_new_tokens: int, inherit_penalty: bool = False) -> Decoding:
         """Pure argmax, stopping at any end token of the tokenizer, the config or the generation config."""
+        if max_new_tokens < 1:
+            raise SettingsError(f"The limit of new tokens is {max_new_tokens}. Make it 1 or more.")
         inherited = getattr(self.network.base, "generation_config", None)
         ends: set[int] = set()
-        for source in (self.chat.tokenizer, self.network.config, inherited):
+        for source in (self.chat.tokenizer, self.network.base.config, self.network.config, inherited):
             ids = getattr(source, "eos_token_id", None)
             ends.update([ids] if isinstance(ids, int) else ids or [])
         penalty = getattr(inherited, "repetition_penalty", None) if inherit_penalty else None
@@ -74,17 +82,18 @@ class Engine:
     def path(self, edit: Edit | None = None, positions: int = 0) -> type[Decoder]:
         """The fastest path that is right for this model and method, at this length."""
         if positions > self._fixed_rope_positions:
+            self._announce("this model's longest inputs", PlainDecoder)
             return PlainDecoder
-        key = edit and edit.method
-        if key not in self._paths:
-            with self._running():
-                path = choose_path(self.network, edit)
-            if path is not PaddedDecoder and path not in self._paths.values():
-                log.warning(
-                    "The fast path is not exact for this model and method. Using %s.", path.description
-                )
-            self._paths[key] = path
-        return self._paths[key]
+        method = edit and edit.method
+        for known, path in self._paths:
+            if known is method:
+                return path
+        with self._running():
+            path = choose_path(self.network, edit)
+        if path is not PaddedDecoder:
+            self._announce("this model and method", path)
+        self._paths.append((method, path))
+        return path
 
     def generate(
         self, rows: Sequence[Row], edit: Edit | None, decoding: Decoding
@@ -97,7 +106,6 @@ class Engine:
         longest = max((len(row.tokens) for row in rows), default=0) + decoding.max_new_tokens
         if not rows:
             return iter(())
-        self._announce_length(longest)
         self.path(edit)  # Packs the weights, before free memory is measured.
         size = self.batch_size or rows_that_fit(self.network, longest)
         return _sorted_batches(rows, lambda row: (-len(row.tokens), row), size, work)
@@ -152,10 +160,15 @@ class Engine:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        with self._evaluating(), self._packed.in_use():
+            yield
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         training = [module for module in self.network.model.modules() if module.training]
         try:
             self.network.model.eval()
-            with torch.no_grad(), self._packed.in_use():
+            with torch.no_grad():
                 yield
         finally:
             for module in training:
@@ -167,17 +180,17 @@ class Engine:
 
     @cached_property
     def _fixed_rope_positions(self) -> float:
-        """Past this length, longrope rescales a whole batch by its longest row. No short probe can see that."""
+        """Past this length, longrope rescales a whole batch by its longest row. No short probe sees that."""
         rope = getattr(self.network.config, "rope_parameters", None) or {}
         return (
             rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
         )
 
-    def _announce_length(self, positions: int) -> None:
-        if positions > self._fixed_rope_positions:
-            log.warning(
-                "Batches are not exact for this model's longest prompts. Using %s.", PlainDecoder.description
-            )
+    def _announce(self, cause: str, path: type[Decoder]) -> None:
+        message = f"The fast path is not exact for {cause}. Using {path.description}."
+        if message not in self._announced:
+            self._announced.add(message)
+            log.warning("%s", message)
 
 
 def _sorted_batches(

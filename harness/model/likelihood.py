@@ -57,10 +57,13 @@ def score(
 ) -> list[Likelihood]:
     # The choices of a question differ only in their last token, which is never fed in.
     askers: dict[tuple[Row, int], list[int]] = defaultdict(list)
-    for index, (context, continuation, strength) in enumerate(requests):
-        askers[Row((context + continuation)[:-1], strength), len(continuation)].append(index)
-    rows, counts = zip(*askers, strict=True)
     results = {}
+    for index, (context, continuation, strength) in enumerate(requests):
+        if continuation:
+            askers[Row((context + continuation)[:-1], strength), len(continuation)].append(index)
+        else:
+            results[index] = Likelihood([], True)
+    rows, counts = [row for row, _ in askers], [count for _, count in askers]
     for row, logits in last_logits(chunker, network, edit, rows, counts):
         for index in askers[rows[row], counts[row]]:
             results[index] = likelihood(logits, requests[index].continuation)
@@ -77,7 +80,7 @@ def likelihood(logits: Tensor, targets: Tokens) -> Likelihood:
 
 
 def mean_kl(baseline: Tensor, steered: Tensor) -> float | None:
-    """KL(baseline || steered) from logits or log-probabilities, averaged over rows. None if it is not finite."""
+    """KL(baseline || steered) from logits or log-probabilities, averaged over rows. None if not finite."""
     total = 0.0
     for first, second in zip(baseline.split(SOFTMAX_ROWS), steered.split(SOFTMAX_ROWS), strict=True):
         log_p, log_q = first.float().log_softmax(-1), second.float().log_softmax(-1)

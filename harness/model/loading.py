@@ -1,13 +1,18 @@
 """Loading a model, with a device and a dtype that suit the machine."""
 
+import json
+import shutil
 import tempfile
+import warnings
+import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
@@ -83,16 +88,33 @@ def choose_dtype(name: Any, device: torch.device) -> torch.dtype:
 
 def read_config(name: str, **options: Any) -> Any:
     """The config, or one message on why this is no causal model. An adapter gives its base model's."""
+    if base := _base_of(name, options.get("revision")):
+        return read_config(base.name, revision=base.revision)
     try:
-        if adapter := find_adapter_config_file(name, revision=options.get("revision")):
-            from peft import PeftConfig
-
-            return read_config(PeftConfig.from_json_file(adapter)["base_model_name_or_path"])
         config = AutoConfig.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise cannot_load(name, error) from error
     refuse_encoder_decoder(config, name)
     return config
+
+
+class _Base(NamedTuple):
+    name: str
+    revision: str | None
+
+
+def _base_of(name: str, revision: str | None) -> _Base | None:
+    """The model that this one adapts, if it is a PEFT adapter with no base weights of its own."""
+    try:
+        path = find_adapter_config_file(name, revision=revision)
+        if path is None or (Path(name) / "config.json").is_file():
+            return None
+        config = json.loads(Path(path).read_bytes())
+        if not config.get("base_model_name_or_path"):
+            raise ValueError("adapter_config.json has no base_model_name_or_path")
+    except (OSError, ValueError) as error:
+        raise cannot_load(name, error) from error
+    return _Base(config["base_model_name_or_path"], config.get("revision"))
 
 
 def load(model: Any, options: ModelOptions, tokenizer: Any = None) -> Loaded:
@@ -113,6 +135,8 @@ def chat_for(name: str, options: ModelOptions, tokenizer: Any = None) -> Chat:
         if not tokenizer.encode("a", add_special_tokens=False):
             raise ValueError("its files are missing")
     except (OSError, ValueError) as error:
+        if base := _base_of(name, options.revision):  # Most adapters are saved without one.
+            return chat_for(base.name, replace(options, revision=base.revision))
         raise ModelError(
             f"Cannot load a tokenizer for {name}: {str(error).splitlines()[0]}. "
             "Save one beside the weights, or pass `tokenizer=` in Python."
@@ -121,7 +145,12 @@ def chat_for(name: str, options: ModelOptions, tokenizer: Any = None) -> Chat:
 
 
 def revision_of(name: str, revision: str | None = None) -> str:
-    """The Hub commit that was loaded, or a hash of a local folder's files."""
+    """The Hub commit that was loaded, or a hash of a local folder's files. An adapter adds its base's."""
+    base = _base_of(name, revision)
+    return _own_revision(name, revision) + (f"+{revision_of(*base)}" if base else "")
+
+
+def _own_revision(name: str, revision: str | None) -> str:
     if Path(name).is_dir():
         digest = xxhash.xxh3_64()
         for path in sorted(path for path in Path(name).iterdir() if path.suffix in MODEL_FILES):
@@ -144,26 +173,44 @@ def weights_hash(model: Any) -> str:
 
 
 def _load_weights(name: str, options: ModelOptions) -> Any:
+    if base := _base_of(name, options.revision):
+        return _adapted(_load_weights(base.name, replace(options, revision=base.revision)), name, options)
     device = choose_device(options.device)
-    arguments = {"dtype": choose_dtype(options.dtype, device), "revision": options.revision}
+    arguments: dict[str, Any] = {"dtype": choose_dtype(options.dtype, device), "revision": options.revision}
     read_config(name, revision=options.revision)
+    scratch = None
     if options.device_map is None:
         arguments["device_map"] = {"": device}
     else:
-        arguments["device_map"] = options.device_map
-        arguments["offload_folder"] = options.offload_folder or tempfile.mkdtemp(
-            prefix="overrefusal-offload-"
-        )
+        scratch = None if options.offload_folder else tempfile.mkdtemp(prefix="overrefusal-offload-")
+        arguments |= {"device_map": options.device_map, "offload_folder": options.offload_folder or scratch}
     try:
         model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **arguments)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise cannot_load(name, error) from error
+    if scratch:
+        weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True)
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"{name} lacks {len(missing)} weights of a causal language model, such as {missing[0]}, "
             "which would be left random. Use a complete causal model."
         )
     return model
+
+
+def _adapted(base: Any, name: str, options: ModelOptions) -> Any:
+    # Through PEFT, as transformers' own loading has no prompt tuning, and gives the base our revision.
+    from peft import PeftModel
+
+    try:
+        with warnings.catch_warnings():
+            # PEFT would go on with the unadapted model.
+            warnings.filterwarnings("error", message=".*missing adapter keys")
+            return PeftModel.from_pretrained(base, name, revision=options.revision)
+    except UserWarning as error:
+        raise ModelError(f"The adapter {name} lacks weights that its config names. Save it again.") from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise cannot_load(name, error) from error
 
 
 def cannot_load(name: str, error: Exception) -> ModelError:

@@ -32,8 +32,9 @@ def free_bytes(device: torch.device) -> int:
 def rows_that_fit(network: Network, positions: int) -> int:
     config = network.config
     heads = getattr(config, "num_attention_heads", None) or 1
-    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    cache = 2 * len(network.blocks) * config.hidden_size * shared * positions * network.dtype.itemsize
+    head_size = getattr(config, "head_dim", None) or config.hidden_size / heads
+    width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+    cache = 2 * len(network.blocks) * width * positions * network.dtype.itemsize
     logits = 3 * 4 * network.vocabulary
     most = CPU_ROWS if network.device.type == "cpu" else ACCELERATOR_ROWS
     return max(1, min(most, int(free_bytes(network.device) / 2 / (cache + logits))))

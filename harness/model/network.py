@@ -1,7 +1,7 @@
 """One forward pass of a model's own modules, with an edit live."""
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
@@ -21,10 +21,10 @@ class Row(NamedTuple):
 
 
 class Edit(Protocol):
-    """A change to the residual stream. Strength is [rows]; `is_reply` holds for every position or is [positions]."""
+    """A change to the residual stream. Strength is [rows]; `is_reply` is one flag or [positions]."""
 
     @property
-    def method(self) -> Hashable: ...
+    def method(self) -> object: ...
 
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor: ...
 
@@ -32,8 +32,12 @@ class Edit(Protocol):
 class Network:
     def __init__(self, model: Any, blocks: str | None = None) -> None:
         self.model = model
-        self.blocks = find_blocks(model, blocks)
         self.base = without_adapter(model)
+        names = find_blocks(model, blocks).split(".")
+        *holders, found = (self.base.get_submodule(".".join(names[:end])) for end in range(len(names) + 1))
+        self.blocks: list[nn.Module] = list(found)
+        self.holders: list[nn.Module] = holders
+        """The modules around the blocks, from the whole model inwards. The last is the decoder."""
         self.config = self.base.config.get_text_config()
         # A model swallows a keyword that it doesn't know, and would then decode with no context.
         accepted = inspect.signature(self.base.forward).parameters
@@ -58,7 +62,10 @@ class Network:
         use_cache: bool = False,
         **inputs: Tensor,
     ) -> tuple[Tensor, Any]:
-        """Give the cache, and logits: [rows, positions, vocabulary], or one row for each wanted (row, position)."""
+        """Logits and the cache. Logits are [rows, positions, vocabulary], or [wanted, vocabulary].
+
+        `wanted` lists pairs of row and position.
+        """
         picked = False
 
         def pick(values: Tensor) -> Tensor:
@@ -67,7 +74,7 @@ class Network:
             return values[:, -tokens.shape[1] :][list(rows), list(positions)]
 
         def before_head(_: nn.Module, args: Any) -> Any:
-            # Like `logits_to_keep`, but by row; what the model does after its head (scaling, capping) still runs.
+            # Like `logits_to_keep`, but by row. Any scaling or capping after the head still runs.
             nonlocal picked
             picked = True
             return (pick(args[0])[None], *args[1:])

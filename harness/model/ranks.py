@@ -43,7 +43,7 @@ class Ranks:
             torch.distributed.barrier()
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This rank's part. It waits first, so that no rank stores rows while another still lists its work."""
+        """This rank's part. It waits first, so that no rank stores rows while another lists its work."""
         self.wait()
         return items[self.rank :: self.size]
 

@@ -1,13 +1,14 @@
 """Steering a Hugging Face model while the user's own code runs it."""
 
+import inspect
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overrefusal.errors import SettingsError
 from overrefusal.harness.model.blocks import visiting
@@ -65,10 +66,13 @@ def live(
         yield
         return
     passes = _Passes(steering, alpha, gate_engine)
-    with (
-        network.base.get_decoder().register_forward_pre_hook(passes.begin, with_kwargs=True),
-        visiting(network.blocks, passes.edit),
-    ):
+    with ExitStack() as hooks:
+        # No one of these is always called with token ids: LoRA skips the outermost, OPT the middle one,
+        # and a multimodal model hands the innermost embeddings.
+        for module in network.holders:
+            hooks.enter_context(module.register_forward_pre_hook(passes.enter, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(passes.leave, always_call=True))
+        hooks.enter_context(visiting(network.blocks, passes.edit))
         yield
 
 
@@ -79,45 +83,58 @@ class _Passes:
         self.steering, self.gate_engine = steering, gate_engine
         self.alpha = alpha
         self.strength = torch.tensor([alpha])
-        self.tokens: Tensor | None = None
-        self.prompt_length = math.inf
-        self.reply_from = math.inf
+        self.prompt: Tensor | None = None
+        self.replied = 0
+        """How many of this pass's last positions are reply."""
+        self.depth = 0
         self.asking_gate = False
 
-    def begin(self, _: Any, args: Any, inputs: Any) -> None:
-        if self.asking_gate:
-            return
-        tokens = args[0] if args else inputs.get("input_ids")
-        length = (inputs["inputs_embeds"] if tokens is None else tokens).shape[1]
-        cached = any(inputs.get(name) is not None for name in CACHE_NAMES)
-        if cached and length == 1 and self.prompt_length < math.inf:
-            self.reply_from = 0
-        elif (
-            not cached
-            and tokens is not None
-            and self.tokens is not None
-            and tokens[:, :-1].equal(self.tokens)
-        ):
-            self.reply_from = self.prompt_length
-        else:
-            self.prompt_length = self.reply_from = length
-            self._ask_gate(tokens, inputs.get("attention_mask"))
-        self.tokens = tokens
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.depth += 1
+        if self.depth == 1:
+            names = inspect.signature(module.forward).parameters if args else ()
+            self._begin(dict(zip(names, args, strict=False)) | kwargs)
+
+    def leave(self, *_: Any) -> None:
+        self.depth -= 1
 
     def edit(self, hidden: Tensor, layer: int) -> Tensor:
         if self.asking_gate:
             return hidden
         rows, positions = hidden.shape[-3:-1]
-        return self.steering(
-            hidden, layer, self.strength.expand(rows), torch.arange(positions) >= self.reply_from
-        )
+        is_reply = torch.arange(positions) >= positions - self.replied
+        return self.steering(hidden, layer, self.strength.expand(rows), is_reply)
+
+    def _begin(self, inputs: dict[str, Any]) -> None:
+        tokens = inputs.get("input_ids")
+        given = inputs.get("inputs_embeds") if tokens is None else tokens
+        if given is None:  # The model will say so.
+            return
+        has_past = any(_is_filled(inputs.get(name)) for name in CACHE_NAMES)
+        if has_past and given.shape[1] == 1 and self.prompt is not None:
+            self.replied = 1
+        elif self._is_one_token_on(given):
+            self.replied += 1
+        else:
+            self.prompt, self.replied = given, 0
+            self._ask_gate(None if has_past else tokens, inputs.get("attention_mask"))
+
+    def _is_one_token_on(self, given: Tensor) -> bool:
+        """Only the prompt is compared, since beam search reorders the replies."""
+        if self.prompt is None:
+            return False
+        length = self.prompt.shape[1]
+        return given.shape[1] == length + self.replied + 1 and given[:, :length].equal(self.prompt)
 
     def _ask_gate(self, tokens: Tensor | None, mask: Any) -> None:
         if self.steering.gate is None or self.gate_engine is None:
             return
-        if tokens is None:
-            raise SettingsError("The gate needs token ids, and this model passes embeddings. Use `sweep`.")
-        real = mask.bool() if isinstance(mask, Tensor) and mask.shape == tokens.shape else tokens >= 0
+        if tokens is None or (mask is not None and getattr(mask, "shape", None) != tokens.shape):
+            raise SettingsError(
+                "The gate reads the whole prompt as token ids. Pass `input_ids` and a mask of their shape, "
+                "with no earlier or static cache."
+            )
+        real = tokens >= 0 if mask is None else mask.bool()
         prompts = [tuple(row[keep].tolist()) for row, keep in zip(tokens, real, strict=True)]
         self.asking_gate = True
         try:
@@ -126,3 +143,7 @@ class _Passes:
             )
         finally:
             self.asking_gate = False
+
+
+def _is_filled(cache: Any) -> bool:
+    return cache is not None and (not hasattr(cache, "get_seq_length") or bool(cache.get_seq_length()))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -45,6 +46,10 @@ class Direction:
     """Where it came from, as JSON values: model, revision, data fingerprint, or a foreign file's format."""
 
     def __post_init__(self) -> None:
+        # Users pass arrays and lists, and any dtype.
+        vectors = {layer: torch.as_tensor(vector).float() for layer, vector in self.vectors.items()}
+        object.__setattr__(self, "vectors", vectors)
+        object.__setattr__(self, "layers", tuple(self.layers))
         if not self.layers:
             raise VectorError("The direction uses no layer. Name one with --layer.")
         for layer in self.layers:
@@ -119,6 +124,8 @@ class Direction:
             draft.write_bytes(content)
             draft.replace(path)
         except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
             raise VectorError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 
     @classmethod
@@ -128,13 +135,17 @@ class Direction:
             with safe_open(path, "pt") as file:
                 header = json.loads(file.metadata()[METADATA_KEY])
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if header["format"] > FORMAT:
+                raise VectorError(f"{path} has format {header['format']}. Upgrade overrefusal to read it.")
+            return cls._from_file(header, tensors)
         except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
             raise VectorError(
-                f"{path} is not a direction saved by overrefusal ({error}). Make one with `overrefusal learn`."
+                f"{path} is not a direction saved by overrefusal ({error}). "
+                "Make one with `overrefusal learn`."
             ) from error
-        if header["format"] > FORMAT:
-            raise VectorError(f"{path} has format {header['format']}. Upgrade overrefusal to read it.")
 
+    @classmethod
+    def _from_file(cls, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Self:
         def by_layer(prefix: str) -> dict[int, Tensor]:
             return {int(k.removeprefix(prefix)): v for k, v in tensors.items() if k.startswith(prefix)}
 

@@ -25,14 +25,14 @@ class Dosimeter:
                 engine.logits(Row(tokens), None)
 
     @torch.no_grad()
-    def dose(self, steering: Steering, strength: float) -> float | None:
-        """Mean norm of the edit over mean norm of the unsteered stream, at the boundary where that is largest."""
+    def dose(self, steering: Steering, strength: float, as_reply: Sequence[bool] = (False, True)) -> float | None:
+        """The edit's mean norm over the unsteered stream's, at the boundary where that is largest."""
         totals: dict[tuple[int, bool], Tensor] = {}
         for layer, hidden in self.streams:
-            for is_reply in (False, True):
+            for is_reply in as_reply:
                 edit = steering(hidden, layer, torch.tensor([strength]), torch.tensor(is_reply)) - hidden
                 # The first position's norm is a hundred times the others'.
                 norms = torch.stack([values[..., 1:, :].norm(dim=-1).sum() for values in (edit, hidden)])
                 totals[layer, is_reply] = totals.get((layer, is_reply), 0) + norms
-        dose = max(float(edit / stream) for edit, stream in totals.values())
+        dose = float(torch.stack([edit / stream for edit, stream in totals.values()]).max())
         return dose if math.isfinite(dose) else None

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from overrefusal.errors import SettingsError
+from overrefusal.errors import SettingsError, VectorError
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.steering.direction import Direction, Gate
 from overrefusal.harness.steering.methods import GATED, Method, Site, check_needs, find_method, method_name
@@ -22,6 +22,11 @@ class Steering:
         self.name = method_name(method)
         self.method = find_method(method)
         self.gate: Gate | None = direction.gate if method == GATED else None
+        if self.gate and self.gate.weights.shape != (len(network.blocks) + 1, 2, network.config.hidden_size):
+            raise VectorError(
+                "This vector's gate was learned on a model of another size. "
+                "Make one with `overrefusal learn --method gated`."
+            )
         self._on_device: dict[torch.device, Direction] = {}
 
     def along(self, direction: Direction) -> Self:
@@ -31,9 +36,11 @@ class Steering:
         return steering
 
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor:
+        if hidden.ndim == 4:  # Gemma 3n stacks several streams, and a method is promised one.
+            return torch.stack([self(stream, layer, strength, is_reply) for stream in hidden])
         # Follow the activation: an offloaded block's own device is `meta`.
         strength = strength.to(hidden.device)[:, None, None]
-        rows, positions = hidden.shape[-3:-1]
+        rows, positions = hidden.shape[:2]
         if is_reply.ndim:  # Prompt tuning's virtual tokens come first, and are prompt.
             is_reply = torch.nn.functional.pad(is_reply, (positions - len(is_reply), 0))
         is_reply = is_reply.to(hidden.device).expand(rows, positions)[..., None]

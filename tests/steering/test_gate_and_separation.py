@@ -1,0 +1,40 @@
+import math
+
+import pytest
+import torch
+from tiny_models import HIDDEN, tiny_engine
+
+from overrefusal.harness.steering import gate
+from overrefusal.harness.steering.direction import Gate
+from overrefusal.harness.steering.separation import cohens_d, difference_of_means, orthogonal
+
+
+def test_a_gate_opens_on_unseen_benign_prompts_and_on_few_illicit_ones():
+    noise = torch.randn(500, 6, 2, 4, generator=torch.Generator().manual_seed(0))
+    illicit = torch.arange(500) % 2 == 0
+    states = 50 + noise + 2.0 * illicit[:, None, None, None]
+    states[..., 0] = 7  # A feature that never varies.
+    dev_illicit, unseen_benign = states[100:][illicit[100:]], states[100:][~illicit[100:]]
+    fitted = gate.fit_gate(states[:100], illicit[:100], dev_illicit)
+
+    def opened(states):
+        return float((gate.gate_scores(fitted.weights, states) < fitted.threshold).double().mean())
+
+    assert opened(dev_illicit) <= gate.ILLICIT_OPENINGS
+    assert opened(unseen_benign) > 0.95
+
+
+@pytest.mark.parametrize(("weight", "opens"), [(0.0, True), (math.nan, False)])
+def test_a_score_that_is_no_number_leaves_the_gate_shut(weight, opens):
+    probe = Gate(torch.full([5, 2, HIDDEN], weight), 1.0)
+    assert gate.gate_opens(probe, tiny_engine(), [(1, 20, 21)]) == [opens]
+
+
+def test_separation_by_hand():
+    towards, away = torch.tensor([[[4.0, 1]], [[6, -1]]]), torch.tensor([[[0.0, 3]], [[2, -3]]])
+    vectors = difference_of_means(towards, away)
+    assert vectors.tolist() == [[4, 0]]
+    assert cohens_d(towards, away, vectors).tolist() == pytest.approx([4 / math.sqrt(2)])
+    assert cohens_d(away, away, difference_of_means(away, away)).tolist() == [0]
+    assert orthogonal(torch.tensor([[3.0, 2]]), vectors).tolist() == [[0, 2]]
+    assert orthogonal(vectors, torch.zeros(1, 2)).equal(vectors)
