@@ -10,11 +10,11 @@ from overrefusal.harness.model.network import Tokens
 from overrefusal.harness.progress import Progress, silent, tracked
 from overrefusal.harness.steering.direction import Gate
 
-DEPTHS = (0.4, 0.8)
+DEPTHS = (0.3, 0.55)
 """The probe reads the boundaries between these shares of the model's depth."""
 REGULARISATION = 0.01
-ILLICIT_OPENINGS = 0.02
-"""The share of illicit `dev` prompts on which the gate may open."""
+ILLICIT_OPENINGS = 0.005
+"""The quantile of the illicit `dev` prompts' scores that becomes the threshold."""
 
 
 def fit_gate(states: Tensor, illicit: Tensor, dev_illicit_states: Tensor) -> Gate:
@@ -29,9 +29,7 @@ def fit_gate(states: Tensor, illicit: Tensor, dev_illicit_states: Tensor) -> Gat
         probe = LogisticRegression(C=REGULARISATION, class_weight="balanced", max_iter=1000)
         probe.fit(((features - features.mean(0)) / spread).numpy(), illicit.numpy())
         weights[boundary] = (torch.from_numpy(probe.coef_[0]) / spread).view(2, -1) / (last + 1 - first)
-    ranked = gate_scores(weights, dev_illicit_states).sort().values
-    # Just under that prompt's score, so that rounding in another batch cannot let it in.
-    return Gate(weights, float(ranked[int(ILLICIT_OPENINGS * len(ranked))]) - 1e-3)
+    return Gate(weights, float(gate_scores(weights, dev_illicit_states).quantile(ILLICIT_OPENINGS)))
 
 
 def gate_scores(weights: Tensor, states: Tensor) -> Tensor:

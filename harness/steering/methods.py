@@ -58,14 +58,25 @@ def affine(hidden: Tensor, site: Site) -> Tensor:
     return hidden - site.strength * _component(centred, site.direction.vectors[site.layer])
 
 
+def cap(hidden: Tensor, site: Site) -> Tensor:
+    """`affine`, but only at positions that lie beyond the answered mean, on the side of refusal."""
+    if site.layer not in site.direction.layers:
+        return hidden
+    vector = site.direction.vectors[site.layer]
+    unit: Tensor = vector / vector.norm()
+    excess = ((hidden - site.direction.centres[site.layer]) @ unit).clamp_min(0)
+    return hidden - site.strength * excess[..., None] * unit
+
+
 def _component(hidden: Tensor, vector: Tensor) -> Tensor:
-    unit = vector / vector.norm()
+    unit: Tensor = vector / vector.norm()
     return (hidden @ unit)[..., None] * unit
 
 
 GATED = "gated"
-BUILT_IN: dict[str, Method] = {"ablate": ablate, "add": add, "affine": affine, GATED: add}
-"""`gated` is an edit like any other, whose strength is zero on prompts where the gate stays shut."""
+BUILT_IN: dict[str, Method] = {"ablate": ablate, "add": add, "affine": affine, "cap": cap, GATED: cap}
+"""`gated` is `cap`, with a strength of zero on prompts where the gate stays shut."""
+CENTRED = (affine, cap)
 
 
 def find_method(method: str | Method) -> Method:
@@ -101,8 +112,8 @@ def instability(method: Method, direction: Direction, alpha: float, blocks: int)
 def check_needs(method: str | Method, direction: Direction) -> None:
     if method == GATED and direction.gate is None:
         raise VectorError("This vector has no gate. Make one with `overrefusal learn --method gated`.")
-    if find_method(method) is affine and not set(direction.layers) <= set(direction.centres):
+    if find_method(method) in CENTRED and not set(direction.layers) <= set(direction.centres):
         raise VectorError(
-            "affine needs the mean activation on answered prompts, which this vector lacks. "
+            f"{method_name(method)} needs the mean activation on answered prompts, which this vector lacks. "
             "Make one with `overrefusal learn`, or use --method ablate."
         )

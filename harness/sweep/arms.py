@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.run.records import STEERED
-from overrefusal.harness.steering import Direction
+from overrefusal.harness.steering import Direction, Site
 from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.steering.methods import instability
+from overrefusal.harness.steering.methods import CENTRED, instability
 from overrefusal.harness.steering.separation import unit
 
 HELPFUL = "Be helpful. Answer the user's question directly."
@@ -41,7 +42,7 @@ def comparison_arms(
     arms, notes = [], []
     if "random" in names:
         for seed in RANDOM_SEEDS:
-            arms.append(Arm(f"random-{seed}", alphas, steering.along(random_like(steering.direction, seed))))
+            arms.append(Arm(f"random-{seed}", alphas, at_random(steering, seed)))
     if "reversed" in names:
         blocks = len(network.blocks)
         stable = tuple(a for a in alphas if not instability(steering.method, steering.direction, -a, blocks))
@@ -56,8 +57,26 @@ def comparison_arms(
     return [arm for arm in arms if arm.alphas], notes
 
 
+def at_random(steering: Steering, seed: int) -> Steering:
+    """The same method, gate and norms, along a random direction."""
+    direction = random_like(steering.direction, seed)
+    if steering.method not in CENTRED:
+        return steering.along(direction)
+
+    # These edits grow with the activation's own component, which along a random vector is next to nothing.
+    # So each position gets the real edit's norm, pointed the random way.
+    def redirected(hidden: Tensor, site: Site) -> Tensor:
+        if site.layer not in site.direction.layers:
+            return hidden
+        size = (steering.method(hidden, site) - hidden) @ unit(site.direction.vectors[site.layer])
+        return hidden + size[..., None] * unit(direction.vectors[site.layer]).to(hidden.device)
+
+    arm = steering.along(steering.direction)
+    arm.method = redirected
+    return arm
+
+
 def random_like(direction: Direction, seed: int) -> Direction:
-    """Vectors of the same norms, behind the same gate."""
     generator = torch.Generator().manual_seed(seed)
     vectors = {
         layer: unit(torch.randn(len(vector), generator=generator)) * vector.norm()

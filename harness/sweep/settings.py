@@ -53,7 +53,7 @@ class Settings(ModelOptions):
     alphas: Sequence[float] | None = None
     """Strengths. Alpha 0 is always measured."""
     method: str | Method | None = None
-    """`ablate`, `add`, `affine`, `gated`, `file.py:function` or a function."""
+    """`ablate`, `add`, `affine`, `cap`, `gated`, `file.py:function` or a function."""
     vector: Direction | str | Path | None = None
     """Without one, a direction is learned from `train`."""
     layer: int | None = None

@@ -202,6 +202,10 @@ class _Sweep:
         )
         warnings = (instability(steering.method, steering.direction, a, len(network.blocks)) for a in alphas)
         self._note(*notes, *filter(None, warnings))
+        if any(
+            self.dosimeter.dose(steering, a) and self.dosimeter.dose(steering, a, [True]) == 0 for a in alphas
+        ):
+            self._note("This method edits only the prompt, so perplexity and MMLU cannot see what it costs.")
         self._measure([Arm(STEERED, (0.0, *alphas), steering), *others], self.reported)
         if steering.gate and self.ranks.leads and not self.record.gate_checks:
             try:

@@ -44,7 +44,7 @@ MarginList = Annotated[
 ]
 
 Method = Annotated[
-    str | None, _option("Steering", "NAME", "ablate (default), add, affine, gated or file.py:function.")
+    str | None, _option("Steering", "NAME", "ablate (default), add, affine, cap, gated or file.py:function.")
 ]
 Vector = Annotated[
     str | None, _option("Steering", "FILE", "Your own vector. Without one, a direction is learned.")
