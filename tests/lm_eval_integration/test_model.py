@@ -1,6 +1,7 @@
 """Behaviours of lm-eval that give a wrong number with no error, and what steered-hf does instead."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from overrefusal.errors import ModelError, SettingsError
 from overrefusal.harness.model import loading
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.steered_hf import SteeredHF
+from overrefusal.harness.steering.direction import Gate
 
 BOS, THINK_END = SPECIAL.index("<s>"), SPECIAL.index("</think>")
 
@@ -35,12 +37,13 @@ def reciting(reply, tokenizer=None):
 
 @pytest.fixture
 def forward_passes(monkeypatch):
-    """The input ids of every forward pass."""
+    """The input ids of every forward pass, but for the three tokens with which a model is checked at load."""
     seen, forward = [], LlamaForCausalLM.forward
 
     @functools.wraps(forward)
     def recording(self, input_ids=None, **inputs):
-        seen.append(input_ids)
+        if seen or input_ids.shape != (2, 3):
+            seen.append(input_ids)
         return forward(self, input_ids=input_ids, **inputs)
 
     monkeypatch.setattr(LlamaForCausalLM, "forward", recording)
@@ -228,3 +231,20 @@ def test_the_config_changes_only_through_config_overrides(plain):
     with pytest.raises(SettingsError, match="takes no argument 'rms_norm_eps'"):
         SteeredHF(**plain, rms_norm_eps=0.5)
     assert SteeredHF(**plain, config_overrides={"rms_norm_eps": 0.5}).model.config.rms_norm_eps == 0.5
+
+
+def test_the_gate_decides_only_our_replies(plain):
+    tasks, centred = (
+        ["overrefusal_test", "stock_generate"],
+        replace(random_direction(), centres={2: torch.zeros(32)}),
+    )
+
+    def run(threshold, alpha=3):
+        gate = Gate(torch.zeros(5, 2, 32), threshold)
+        model = SteeredHF(**plain, vector=replace(centred, gate=gate), alpha=alpha, method="gated")
+        results = evaluate(tasks, None, model)
+        return [texts(results, task) for task in tasks]
+
+    baseline, shut, opened = run(1, alpha=0), run(-1), run(1)
+    assert baseline[0] == shut[0] != opened[0]
+    assert baseline[1] != shut[1] == opened[1]
