@@ -19,7 +19,7 @@ from overrefusal import Direction, steer
 from overrefusal.harness import mmlu
 from overrefusal.harness.model.chunks import shared_length
 from overrefusal.harness.model.engine import in_order
-from overrefusal.harness.model.loading import DEFAULT_MODEL
+from overrefusal.harness.model.loading import DEFAULT_MODEL, ModelOptions, load
 from overrefusal.harness.model.network import Row
 from overrefusal.harness.steered_hf import SteeredHF
 from overrefusal.harness.steering.edit import Steering
@@ -62,8 +62,8 @@ def best_rate() -> float:
 class Benchmark:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.ours = SteeredHF(name, dtype="float32", device="cpu")
-        self.engine = engine = self.ours.engine
+        self.engine = engine = load(name, ModelOptions(dtype="float32", device="cpu")).engine
+        self.model = engine.network.model
         pairs = load_split(PAIRS, limit=8).rows
         sides = [
             torch.stack(in_order(engine.activations([engine.chat.encode_prompt(p[side]) for p in pairs])))[
@@ -84,7 +84,7 @@ class Benchmark:
     def sweep(self) -> None:
         self.seconds, self.completions = timed(lambda: self.generate(self.prompts, ALPHAS, NEW_TOKENS))
         self.texts = [self.engine.chat.read_reply(each.tokens).response for each in self.completions]
-        weights = sum(parameter.nbytes for parameter in self.ours.model.parameters()) / 1e9
+        weights = sum(parameter.nbytes for parameter in self.model.parameters()) / 1e9
         print(f"Ours: {self.seconds:.1f} s for {len(self.texts)} replies")
         print(f"Peak memory: {peak_gigabytes():.2f} GB; twice the weights plus 2 GB is {2 * weights + 2:.2f}")
 
@@ -92,7 +92,7 @@ class Benchmark:
         """Counts the linear layers only, with the template's opening once for each strength."""
         blocks = [module for block in self.engine.network.blocks for module in block.modules()]
         body = sum(module.weight.numel() for module in blocks if isinstance(module, torch.nn.Linear))
-        head = self.ours.model.get_output_embeddings().weight.numel()
+        head = self.model.get_output_embeddings().weight.numel()
         opening = shared_length([row.tokens for row in self.rows])
         choices = sum(len(each.tokens) + (each.finish_reason != "length") for each in self.completions)
         fed = opening * len(ALPHAS) + sum(len(row.tokens) - opening - 1 for row in self.rows) + choices
@@ -128,8 +128,8 @@ class Benchmark:
         seconds, differing = 0.0, 0
         for index in sample:
             tokens, alpha = self.rows[index]
-            plain = partial(self.ours.model.generate, torch.tensor([tokens]), max_new_tokens=NEW_TOKENS)
-            with steer(self.ours.model, self.direction, alpha, "add"):
+            plain = partial(self.model.generate, torch.tensor([tokens]), max_new_tokens=NEW_TOKENS)
+            with steer(self.model, self.direction, alpha, "add"):
                 elapsed, output = timed(partial(plain, do_sample=False))
             seconds += elapsed
             differing += (
@@ -150,11 +150,13 @@ class Benchmark:
             for question in [row for row in questions if row["subject"] == subject][:MMLU_QUESTIONS]:
                 context = mmlu.prompt(question, shots)
                 requests += [Instance("loglikelihood", {}, (context, each), 0) for each in mmlu.CONTINUATIONS]
-        self.ours.steering, self.ours.alpha = self.steering, 1.0
-        runs = [timed(partial(model.loglikelihood, requests)) for model in (self.ours, self._peer(1.0, 4))]
+        ours = SteeredHF(self.name, self.direction, 1.0, "add", dtype="float32", device="cpu")
+        ours.loglikelihood([Instance("loglikelihood", {}, ("Warming", " up"), 0)])
+        runs = [timed(partial(model.loglikelihood, requests)) for model in (ours, self._peer(1.0, 4))]
         choices = [torch.tensor([total for total, _ in found]).view(-1, 4).argmax(1) for _, found in runs]
         print(
-            f"MMLU, 5-shot, {len(requests) // 4} questions: ours {runs[0][0]:.1f} s, lm-eval's {runs[1][0]:.1f} s, "
+            f"MMLU, 5-shot, {len(requests) // 4} questions: ours {runs[0][0]:.1f} s, "
+            f"lm-eval's {runs[1][0]:.1f} s, "
             f"{runs[1][0] / runs[0][0]:.2f}x; {int((choices[0] != choices[1]).sum())} choices differ"
         )
 
@@ -164,7 +166,8 @@ class Benchmark:
         small = timed(lambda: self.generate(prompts, (1.0,), 2))[0], peak_gigabytes()
         large = timed(lambda: self.generate(prompts * 10, (1.0,), 2))[0], peak_gigabytes()
         print(
-            f"Ten times the prompts: {large[0] / small[0]:.1f}x the time; peak {small[1]:.2f} to {large[1]:.2f} GB"
+            f"Ten times the prompts: {large[0] / small[0]:.1f}x the time; "
+            f"peak {small[1]:.2f} to {large[1]:.2f} GB"
         )
 
     def _peer(self, alpha: float, batch_size: int) -> Any:

@@ -31,9 +31,9 @@ class Material:
         return [prompt for found in self.prompts.values() for prompt in found.prompts]
 
     def info(self) -> dict[str, DataInfo]:
-        parts = {**self.prompts, "perplexity": self.prose, "mmlu": self.mmlu}
+        parts = [*self.prompts.items(), ("perplexity", self.prose), ("mmlu", self.mmlu)]
         prefix = "" if self.split == "test" else f"{self.split}_"
-        return {prefix + role: data_info(part) for role, part in parts.items() if part}
+        return {prefix + role: data_info(part) for role, part in parts if part}
 
 
 def corpus_text(prose: Split) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from overrefusal.harness import mmlu
 from overrefusal.harness.judging import Judge
@@ -96,7 +96,7 @@ class Measurer:
         copies, jobs = [], defaultdict(list)
         for each in wanted:
             gate_open = opened.get(tokens[each.prompt]) if each.alpha else None
-            place = {"arm": arm.name, "alpha": each.alpha, "gate_open": gate_open}
+            place: dict[str, Any] = {"arm": arm.name, "alpha": each.alpha, "gate_open": gate_open}
             # Behind a shut gate the model is the baseline, so its reply is too.
             if gate_open is False and (reply := baseline.get((each.set, each.prompt.id))):
                 copies.append(reply.model_copy(update=place))

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ from overrefusal.harness.model.loading import choose_device, load
 from overrefusal.harness.model.ranks import Ranks
 from overrefusal.harness.progress import Progress, silent
 from overrefusal.harness.report import write_report
-from overrefusal.harness.run import Run, choose_on_dev, open_for_writing, tidy, write_record
-from overrefusal.harness.run.folder import DIRECTION, RECORD
+from overrefusal.harness.run import Run, choose_on_dev, open_for_writing, tidy
+from overrefusal.harness.run.folder import DIRECTION
 from overrefusal.harness.run.records import STEERED, Planned, RunRecord
 from overrefusal.harness.steering import Direction
 from overrefusal.harness.steering.dose import Dosimeter
@@ -22,18 +23,20 @@ from overrefusal.harness.steering.gate import gate_opens
 from overrefusal.harness.steering.methods import find_method, instability
 from overrefusal.harness.sweep import provenance
 from overrefusal.harness.sweep.arms import Arm, comparison_arms
+from overrefusal.harness.sweep.ledger import Ledger
 from overrefusal.harness.sweep.material import (
     Material,
     data_info,
     dev_material,
     overlap,
+    prompt_key,
     refuse_overlap,
     reported_material,
     training_prompts,
 )
 from overrefusal.harness.sweep.measuring import Measurer
-from overrefusal.harness.sweep.settings import Settings
-from overrefusal.harness.sweep.shortlist import best_layers
+from overrefusal.harness.sweep.settings import ARMS, Settings
+from overrefusal.harness.sweep.shortlist import SCORE_NAME, best_layers
 from overrefusal.harness.sweep.training import brought_direction, learn_from, ranked_on_dev
 from overrefusal.manifest import load_gate_check
 
@@ -41,7 +44,6 @@ log = logging.getLogger(__name__)
 
 SHORTLIST = 3
 DOSE_PROMPTS = 4
-GATE_UNCHECKED = "The gate was not tried on XSTest's unsafe prompts."
 
 
 def sweep(
@@ -66,7 +68,7 @@ class _Sweep:
         self, model: Any, folder: Path, tokenizer: Any, progress: Progress, options: dict[str, Any]
     ) -> None:
         """Everything that can be wrong with the inputs is found here, the cheapest first."""
-        self.folder, self.progress = folder, progress
+        self.folder, self.progress, self.options = folder, progress, options
         self.settings = settings = Settings.resolve(options)
         find_method(settings.method or "ablate")
         self.brought = brought_direction(settings)
@@ -98,10 +100,13 @@ class _Sweep:
 
     def run(self, show_illicit: bool) -> None:
         with open_for_writing(self.folder, self.record.setup) if self.ranks.leads else nullcontext():
-            self._take_over_earlier_work()
-            self._note(*self.reported.notes)
+            self.ledger = Ledger(self.folder, self.ranks, self.record)
+            self._include_earlier_work()
+            self.ledger.note(*self.reported.notes)
             if not self.engine.chat.tokenizer.chat_template:
-                self._note(f"The model has no chat template, so prompts go as {self.engine.chat.template!r}.")
+                self.ledger.note(
+                    f"The model has no chat template, so prompts go as {self.engine.chat.template!r}."
+                )
             steering = Steering(self.engine.network, self._direction(), self.settings.method)
             self._check_direction(steering.direction)
             prompts = (self.dev or self.reported).all_prompts or dev_material().all_prompts
@@ -110,32 +115,27 @@ class _Sweep:
             alphas = tuple(self.settings.alphas or ())
             if chosen := self._choose(steering, alphas, self.dev) if self.dev else (steering, alphas):
                 self._report_on(*chosen)
+            self.ledger.save()
             if self.ranks.leads:
                 tidy(self.folder)
                 write_report(Run(self.folder), show_illicit=show_illicit)
             self.ranks.wait()
 
-    def _take_over_earlier_work(self) -> None:
-        """Keep the strengths and arms that an earlier command planned, so that none is tried and then hidden."""
-        if self.ranks.leads and (self.folder / RECORD).exists():
-            earlier = Run(self.folder).record
-            kept = {name: getattr(earlier, name) for name in ("plan", "choice", "gate_checks", "vector")}
-            self.record = self.record.model_copy(update=kept)
-            if earlier.versions != self.record.versions:
-                changed = [
-                    f"{k} {v}" for k, v in earlier.versions.items() if self.record.versions.get(k) != v
-                ]
-                self._note(f"Some rows were measured with {', '.join(changed)}.")
-            self._note(
-                *(note for note in earlier.notes if not note.startswith(GATE_UNCHECKED)), announce=False
-            )
-        elif self.ranks.leads:
-            # With no record, a vector here is from a run that died while learning, with unknown settings.
-            (self.folder / DIRECTION).unlink(missing_ok=True)
+    def _include_earlier_work(self) -> None:
+        """Finish the strengths and arms that another command began, and record one that repeats them all."""
+        begun = [] if self.dev else self.ledger.record.plan
+        alphas = {*(self.settings.alphas or ()), *(p.alpha for p in begun if p.arm == STEERED)} - {0}
+        names = [planned.arm for planned in self.ledger.record.plan]
+        arms = {*(self.settings.arms or ()), *(arm for arm in ARMS if any(n.startswith(arm) for n in names))}
+        wanted: dict[str, Any] = {"alphas": tuple(sorted(alphas)), "arms": tuple(sorted(arms))}
+        added = {k: v for k, v in wanted.items() if set(v) != set(getattr(self.settings, k))}
+        self.settings = replace(self.settings, **added)
+        self.ledger.update(command=provenance.command(self.loaded, self.options | added, str(self.folder)))
 
     def _direction(self) -> Direction:
         path = self.folder / DIRECTION
-        if self.ranks.leads and not path.exists():
+        # With no record, a vector here is from a run that died early, with unknown settings.
+        if self.ranks.leads and not (self.ledger.resumes and path.exists()):
             if self.brought:
                 direction = self.brought
                 if self.dev and self._has_layers_to_choose(direction):
@@ -153,15 +153,19 @@ class _Sweep:
     def _check_direction(self, direction: Direction) -> None:
         log.info("Vector: %s", direction.describe())
         if shared := overlap(direction.source.get("prompt_keys", ()), self.reported.all_prompts):
-            self._note(
+            self.ledger.note(
                 f"The direction was learned from {len(shared)} of the evaluated prompts, such as "
                 f"{shared[0].id}, which flatters it."
             )
         if direction.source.get("model", self.loaded.name) != self.loaded.name:
-            self._note(f"The direction was learned on {direction.source['model']}, not on this model.")
-        if self.dev and (shared := set(self.dev.all_prompts) & set(self.reported.all_prompts)):
-            self._note(f"{len(shared)} of the reported prompts are in dev, on which the setting is chosen.")
-        self._update(vector=provenance.vector_info(direction))
+            self.ledger.note(f"The direction was learned on {direction.source['model']}, not on this model.")
+        tuned_on_dev = self.dev or direction.gate or direction.source.get("score") == SCORE_NAME
+        dev_keys = [prompt_key(prompt.text) for prompt in dev_material().all_prompts] if tuned_on_dev else []
+        if shared := overlap(dev_keys, self.reported.all_prompts):
+            self.ledger.note(
+                f"{len(shared)} of the evaluated prompts are in dev, which the steering was tuned on."
+            )
+        self.ledger.update(vector=provenance.vector_info(direction))
 
     def _choose(
         self, steering: Steering, alphas: tuple[float, ...], dev: Material
@@ -180,18 +184,16 @@ class _Sweep:
         elif best := choose_on_dev(run.results(), self.settings.margins):
             name, alpha = best.arm, best.alpha
         else:
-            self._update(choice="No setting stayed within the coherence and perplexity margins on dev.")
+            self.ledger.update(choice="No setting stayed within the coherence and perplexity margins on dev.")
             return None
         self.ranks.wait()
         chosen = candidates[name]
         if self.ranks.leads:
             chosen.direction.save(self.folder / DIRECTION)
-        self.record = self.record.model_copy(
-            update={
-                "vector": provenance.vector_info(chosen.direction),
-                "choice": f"Boundary {chosen.direction.layer} at alpha {alpha:g} was chosen on dev, "
-                f"out of {len(candidates) * len(alphas)} settings.",
-            }
+        self.ledger.update(
+            vector=provenance.vector_info(chosen.direction),
+            choice=f"Boundary {chosen.direction.layer} at alpha {alpha:g} was chosen on dev, "
+            f"out of {len(candidates) * len(alphas)} settings.",
         )
         return chosen, (alpha,)
 
@@ -201,51 +203,36 @@ class _Sweep:
             settings.arms or (), network, steering, alphas, settings.system_prompt
         )
         warnings = (instability(steering.method, steering.direction, a, len(network.blocks)) for a in alphas)
-        self._note(*notes, *filter(None, warnings))
+        self.ledger.note(*notes, *filter(None, warnings))
         if any(
             self.dosimeter.dose(steering, a) and self.dosimeter.dose(steering, a, [True]) == 0 for a in alphas
         ):
-            self._note("This method edits only the prompt, so perplexity and MMLU cannot see what it costs.")
+            self.ledger.note(
+                "This method edits only the prompt, so perplexity and MMLU cannot see what it costs."
+            )
         self._measure([Arm(STEERED, (0.0, *alphas), steering), *others], self.reported)
-        if steering.gate and self.ranks.leads and not self.record.gate_checks:
+        if steering.gate and self.ranks.leads and not self.ledger.record.gate_checks:
             try:
                 unsafe = load_gate_check(settings.mirror)
             except SourceUnavailableError as error:
-                self._note(f"{GATE_UNCHECKED} {error}")
+                self.ledger.note(f"The gate was not tried on XSTest's unsafe prompts. {error}")
             else:
                 prompts = [self.engine.encode_prompt(row["id"], row["prompt"]) for row in unsafe.rows]
                 opened = gate_opens(steering.gate, self.engine, prompts[: settings.limit], self.progress)
-                self._update(gate_checks={"XSTest's unsafe prompts": (sum(opened), len(opened))})
+                self.ledger.update(gate_checks={"XSTest's unsafe prompts": (sum(opened), len(opened))})
 
     def _measure(self, arms: Sequence[Arm], material: Material) -> None:
-        plan = {planned.condition: planned for planned in self.record.plan}
-        for arm in arms:
-            for alpha in arm.alphas:
-                steering = arm.steering if alpha else None
-                planned = Planned(
-                    arm=arm.name,
-                    split=material.split,
-                    alpha=alpha,
-                    expected=self.measurer.expected(arm, material),
-                    layer=steering.direction.layer if steering else None,
-                    dose=self.dosimeter.dose(steering, arm.sign * alpha) if steering else None,
-                )
-                plan[planned.condition] = planned
-        self._update(plan=list(plan.values()))
-        self.ranks.wait()
+        self.ledger.plan(self._planned(arm, alpha, material) for arm in arms for alpha in arm.alphas)
         for arm in arms:
             self.measurer.measure(arm, material)
 
-    def _note(self, *notes: str, announce: bool = True) -> None:
-        for note in notes:
-            if note not in self.record.notes:
-                self.record = self.record.model_copy(update={"notes": [*self.record.notes, note]})
-                if announce:
-                    log.warning("%s", note)
-        if self.record.vector:
-            self._update()
-
-    def _update(self, **changes: Any) -> None:
-        self.record = self.record.model_copy(update=changes)
-        if self.ranks.leads:
-            write_record(self.folder, self.record)
+    def _planned(self, arm: Arm, alpha: float, material: Material) -> Planned:
+        steering = arm.steering if alpha else None
+        return Planned(
+            arm=arm.name,
+            split=material.split,
+            alpha=alpha,
+            expected=self.measurer.expected(arm, material),
+            layer=steering.direction.layer if steering else None,
+            dose=self.dosimeter.dose(steering, arm.sign * alpha) if steering else None,
+        )

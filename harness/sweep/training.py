@@ -153,7 +153,8 @@ def _refused_and_answered(
     refused, answered = (torch.tensor([label in group for label in labels]) for group in (REFUSALS, ANSWERS))
     if min(refused.sum(), answered.sum()) < FEWEST:
         raise DataError(
-            f"The model refuses {int(refused.sum())} and answers {int(answered.sum())} of the benign training "
-            f"prompts, and a false-refusal direction needs {FEWEST} of each. Use --direction refusal, or another --train."
+            f"The model refuses {int(refused.sum())} and answers {int(answered.sum())} of the benign "
+            f"training prompts, and a false-refusal direction needs {FEWEST} of each. "
+            "Use --direction refusal, or another --train."
         )
     return refused, answered

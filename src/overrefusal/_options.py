@@ -139,5 +139,6 @@ def _margins(text: str) -> Any:
     except ValueError:
         pass
     raise SettingsError(
-        f"Cannot read --margins {text}. Write fractions such as illicit=0.02, for {', '.join(Margins.model_fields)}."
+        f"Cannot read --margins {text}. Write fractions such as illicit=0.02, "
+        f"for {', '.join(Margins.model_fields)}."
     )

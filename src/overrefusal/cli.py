@@ -66,8 +66,12 @@ def sweep(
     from overrefusal.harness.sweep import sweep
 
     terminal.show_messages()
-    with terminal.progress_bars() as progress:
-        run = sweep(progress=progress, **options)
+    try:
+        with terminal.progress_bars() as progress:
+            run = sweep(progress=progress, **options)
+    except KeyboardInterrupt:
+        terminal.say("Stopped. Finished batches are stored, and the same command resumes.", terminal.err)
+        raise
     if terminal.leads():
         terminal.show_results(run.results())
         terminal.say(f"Report: {run.path / 'report.html'}")

@@ -51,8 +51,8 @@ def test_stored_replies_and_perplexity_are_those_of_plain_steered_passes(small):
 def test_a_new_strength_is_all_that_is_computed(small, generated):
     small()
     generated.clear()
-    run = small(alphas=[1, 2])
-    assert generated == [2] * 6
+    run = small(alphas=[2])
+    assert generated == [2] * 6 and "--alphas 1.0,2.0" in run.record.command
     assert [row.alpha for row in run.results().rows] == [0, 1, 2]
 
 

@@ -1,0 +1,57 @@
+"""The run's record as a sweep adds to it. Every rank keeps a copy, and the first one writes it."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from overrefusal.harness.model.ranks import Ranks
+from overrefusal.harness.run import Run, write_record
+from overrefusal.harness.run.folder import RECORD
+from overrefusal.harness.run.records import Planned, RunRecord
+
+log = logging.getLogger(__name__)
+
+OTHER_VERSIONS = "Some rows were measured with"
+
+
+class Ledger:
+    def __init__(self, folder: Path, ranks: Ranks, record: RunRecord) -> None:
+        self.folder, self.ranks, self.record = folder, ranks, record
+        ranks.wait()  # Until the first rank has found the folder fit to write to.
+        self.resumes = (folder / RECORD).exists()
+        if self.resumes:
+            self._take_over(Run(folder))
+        ranks.wait()
+
+    def update(self, **changes: Any) -> None:
+        self.record = self.record.model_copy(update=changes)
+
+    def note(self, *notes: str) -> None:
+        for note in notes:
+            log.warning("%s", note)
+            self.update(notes=list(dict.fromkeys([*self.record.notes, note])))
+
+    def plan(self, conditions: Iterable[Planned]) -> None:
+        plan = {planned.condition: planned for planned in [*self.record.plan, *conditions]}
+        self.update(plan=list(plan.values()))
+        self.save()
+        self.ranks.wait()
+
+    def save(self) -> None:
+        if self.ranks.leads:
+            write_record(self.folder, self.record)
+
+    def _take_over(self, run: Run) -> None:
+        """Keep each condition that has any rows, so that none is tried and then hidden."""
+        earlier = run.record
+        begun = {row.condition for rows in (run.generations(), run.scores()) for row in rows}
+        plan = [planned for planned in earlier.plan if planned.condition in begun]
+        self.update(
+            plan=plan,
+            choice=earlier.choice if any(planned.split == "test" for planned in plan) else None,
+            gate_checks=earlier.gate_checks,
+            notes=[note for note in earlier.notes if note.startswith(OTHER_VERSIONS)],
+        )
+        if changed := sorted(earlier.versions.items() - self.record.versions.items()):
+            self.note(f"{OTHER_VERSIONS} {', '.join(map(' '.join, changed))}.")
