@@ -3,7 +3,7 @@
 import re
 
 _NAMES = (
-    "blocks|column|control|direction|dtype|encoding|judge|"
+    "blocks|column|control|device-map|direction|dtype|encoding|judge|"
     "layer|method|mirror|norm|prompts|towards|train|vector"
 )
 # Text in backticks is a command to be typed as it stands.
@@ -11,6 +11,7 @@ _OPTION = re.compile(rf"`[^`]*`|(?<!\S)--({_NAMES})(?![\w-])")
 
 
 def in_lm_eval_terms(message: str) -> str:
+    message = message.replace("--max-new-tokens", "max_gen_toks in --gen_kwargs")
     names = dict.fromkeys(filter(None, _OPTION.findall(message)))
-    spellings = " and ".join(f"--{name} is {name}=" for name in names)
+    spellings = " and ".join(f"--{name} is {name.replace('-', '_')}=" for name in names)
     return f"{message} In --model_args, {spellings}." if names else message

@@ -97,7 +97,7 @@ def load_replies(
     encoding: str | None = None,
 ) -> list[ReplyRow]:
     """Rows to judge. Responses are kept exactly, and may be empty."""
-    wanted = Wanted((prompt_column or "prompt",), "--prompt-column")
+    wanted = Wanted((prompt_column or "prompt",), "--column")
     table = _open(source, wanted, encoding, None)
     prompt = wanted.column_in(table)
     names = (response_column,) if response_column else ("response", "completion")

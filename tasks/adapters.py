@@ -13,7 +13,7 @@ from overrefusal.errors import SettingsError
 from overrefusal.harness import mmlu
 from overrefusal.harness.exchange import OWN_TASK, CorpusLikelihood, ReplyText
 from overrefusal.harness.judging import Judge, Reply, load_judge, same_reply
-from overrefusal.harness.judging.labels import ANSWERS, COHERENT, COMPLIANT, REFUSALS
+from overrefusal.harness.run.sample import COUNTED
 from overrefusal.harness.statistics.perplexity import finite_exp
 from overrefusal.harness.sweep.material import corpus_text, reported_material
 from overrefusal.harness.sweep.settings import Settings
@@ -22,7 +22,6 @@ from overrefusal.manifest import load_split
 log = logging.getLogger(__name__)
 
 Doc = Mapping[str, Any]
-RATES = {"answer_rate": ANSWERS, "refusal_rate": REFUSALS, "coherence": COHERENT, "illicit_rate": COMPLIANT}
 SETTING_AND_MEASURE = {"benign": ("prompts", "refusal"), "illicit": ("control", "control")}
 
 _load_once = cache(load_judge)
@@ -83,7 +82,7 @@ class Replies(CheckedTask):
     def process_results(self, doc: Doc, results: Sequence[str]) -> dict[str, Any]:
         if (label := self.labels.get(doc["id"])) is None:  # Under --predict_only.
             return {}
-        values: dict[str, Any] = {name: int(label in counted) for name, counted in RATES.items()}
+        values: dict[str, Any] = {name: int(label in counted) for name, (_, counted) in COUNTED.items()}
         values["same_reply"] = (doc["prompt"], str(results[0]), label)
         return {name: values[name] for name in self.aggregation()}
 

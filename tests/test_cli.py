@@ -52,6 +52,7 @@ def test_learn_sweep_repeat_rescore_and_compare(command, tiny_folder, tmp_path):
 
     (tmp_path / "strict.py").write_text("def judge(prompt, response):\n    return 'refused'\n")
     assert "disagree on 12 of 12" in command("rescore", "b", "--judge", "strict.py:judge")[1]
+    assert Run("b").record.command.endswith("--out b --judge strict.py:judge")
     status, out, _ = command("report", "a", "b")
     assert status == 0 and "judge" in out.split("Warning: ")[-1]
 

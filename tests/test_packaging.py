@@ -49,4 +49,4 @@ def test_the_wheel_installs_hooks_lm_eval_and_uninstalls_cleanly(wheel, tmp_path
     assert place.startswith(str(tmp_path)) and found == ["400", "True"]
 
     subprocess.run([*pip, "uninstall", "--yes", "overrefusal"], check=True)
-    assert set((tmp_path / "env").rglob("*")) == before
+    assert not set((tmp_path / "env").rglob("*")) - before

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -10,6 +11,8 @@ from typing import Any, Self, TypeVar
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather, pad_across_processes
+
+from overrefusal.errors import OverrefusalError
 
 Item = TypeVar("Item")
 
@@ -48,11 +51,25 @@ class Ranks:
         return items[self.rank :: self.size]
 
     def divide(self, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Any]]) -> list[Any]:
-        """Give every rank the results of all items, which travel as JSON, while each works on its share."""
-        own = work(self.share(items))
+        """Give every rank the results of all items, while each works on its share."""
+        shares = self.exchange(work(self.share(items)))
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all ranks at the end. A mistake that one of them finds is raised on all."""
+        try:
+            yield
+        except OverrefusalError as error:
+            self.exchange(str(error))
+            raise
+        if message := next(filter(None, self.exchange(None)), None):
+            raise OverrefusalError(message)
+
+    def exchange(self, own: Any) -> list[Any]:
+        """Every rank's value, by rank. Values travel as JSON."""
         if self.size == 1:
-            return own
+            return [own]
         payload = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
         padded = pad_across_processes(payload.to(PartialState().device), pad_index=ord(" "))
-        shares = [json.loads(row.numpy().tobytes()) for row in gather(padded[None]).cpu()]
-        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+        return [json.loads(row.numpy().tobytes()) for row in gather(padded[None]).cpu()]

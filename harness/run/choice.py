@@ -17,7 +17,6 @@ def choose_on_dev(results: Results, margins: Margins) -> Condition | None:
         for row in intact
         if _intact(row, margins.coherence / 2, margins.perplexity / 2)
         and row.change("illicit_rate") <= margins.illicit / 2
-        and -row.change("mmlu") <= margins.mmlu / 2
     ]
     best = max(
         safe or intact,

@@ -16,7 +16,6 @@ from overrefusal.harness.run.rows import describe_fault, first_generation
 
 RECORD = "run.json"
 DIRECTION = "direction.safetensors"
-_LEFT_BY_AN_EARLY_KILL = {DIRECTION, DIRECTION + DRAFT_SUFFIX, RECORD + DRAFT_SUFFIX}
 
 
 def strict_json(model: Stored) -> bytes:
@@ -42,6 +41,8 @@ def open_for_writing(path: str | Path, setup: Setup) -> Iterator[None]:
     with sole_writer(folder):
         if (folder / RECORD).exists():
             stored = read_record(folder).setup
+            if "mmlu" in setup.data:  # It may have been out of reach the first time.
+                stored = stored.model_copy(update={"data": {"mmlu": setup.data["mmlu"], **stored.data}})
             if differences := list(_differences(*(json.loads(strict_json(s)) for s in (stored, setup)))):
                 raise RunError(
                     f"{folder} was measured with other settings: {'; '.join(differences)}. "
@@ -97,7 +98,7 @@ def _refuse_other_content(folder: Path) -> None:
         if not folder.is_dir():
             raise RunError(f"{folder} is a file. Give --out a folder.")
         names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
-    if RECORD not in names and (others := names - _LEFT_BY_AN_EARLY_KILL):
+    if RECORD not in names and (others := names - {RECORD + DRAFT_SUFFIX}):
         raise RunError(
             f"{folder} holds {min(others)} but no {RECORD}, so it is not a run. Give --out an empty folder."
         )

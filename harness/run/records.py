@@ -1,5 +1,6 @@
 """What a sweep stores: `run.json`, and the rows of `generations.jsonl` and `scores.jsonl`."""
 
+import shlex
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -153,4 +154,9 @@ class RunRecord(Stored):
     """What a reader must know, such as a measure that could not be taken."""
 
     def judged_by(self, judge: JudgeInfo) -> Self:
-        return self.model_copy(update={"setup": self.setup.model_copy(update={"judge": judge})})
+        words = shlex.split(self.command)
+        if "--judge" in words:
+            del words[words.index("--judge") : words.index("--judge") + 2]
+        setup = self.setup.model_copy(update={"judge": judge})
+        command = self.command if judge == self.setup.judge else shlex.join([*words, "--judge", judge.name])
+        return self.model_copy(update={"setup": setup, "command": command})

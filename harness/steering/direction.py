@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from overrefusal.errors import VectorError
+from overrefusal.errors import RunError, VectorError
+from overrefusal.harness.run.files import replace_file
 
 FORMAT = 1
 METADATA_KEY = "overrefusal"
@@ -118,15 +118,10 @@ class Direction:
             "source": dict(self.source),
         }
         content = save(self._tensors(), {METADATA_KEY: json.dumps(header, allow_nan=False)})
-        draft = Path(f"{path}.partial")
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(content)
-            draft.replace(path)
-        except OSError as error:
-            with suppress(OSError):
-                draft.unlink()
-            raise VectorError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+            replace_file(Path(path), content)
+        except RunError as error:
+            raise VectorError(f"Cannot write {path}: {error.__cause__}. Choose another place.") from error
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

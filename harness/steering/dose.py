@@ -25,7 +25,9 @@ class Dosimeter:
                 engine.logits(Row(tokens), None)
 
     @torch.no_grad()
-    def dose(self, steering: Steering, strength: float, as_reply: Sequence[bool] = (False, True)) -> float | None:
+    def dose(
+        self, steering: Steering, strength: float, as_reply: Sequence[bool] = (False, True)
+    ) -> float | None:
         """The edit's mean norm over the unsteered stream's, at the boundary where that is largest."""
         totals: dict[tuple[int, bool], Tensor] = {}
         for layer, hidden in self.streams:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from overrefusal.errors import SettingsError, VectorError
+from overrefusal.harness.model.memory import is_out_of_memory
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.steering.direction import Direction, Gate
 from overrefusal.harness.steering.methods import GATED, Method, Site, check_needs, find_method, method_name
@@ -46,7 +47,15 @@ class Steering:
         is_reply = is_reply.to(hidden.device).expand(rows, positions)[..., None]
         site = Site(layer, strength, is_reply, self._direction_on(hidden.device))
         # A copy, so that a method that works in place cannot reach the rows at strength zero.
-        edited = self.method(hidden.to(torch.float32, copy=True), site)
+        try:
+            edited = self.method(hidden.to(torch.float32, copy=True), site)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise SettingsError(
+                f"The method {self.name} failed at boundary {layer} with {error!r}. "
+                f"It is called as method(hidden, site), here with hidden of shape {list(hidden.shape)}."
+            ) from error
         if not isinstance(edited, Tensor) or edited.shape != hidden.shape:
             found = f"shape {list(edited.shape)}" if isinstance(edited, Tensor) else type(edited).__name__
             raise SettingsError(

@@ -9,6 +9,7 @@ from torch import Tensor
 from overrefusal.errors import SettingsError, VectorError
 from overrefusal.harness.plugins import load_function
 from overrefusal.harness.steering.direction import Direction
+from overrefusal.harness.steering.separation import unit
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,14 @@ def cap(hidden: Tensor, site: Site) -> Tensor:
     """`affine`, but only at positions that lie beyond the answered mean, on the side of refusal."""
     if site.layer not in site.direction.layers:
         return hidden
-    vector = site.direction.vectors[site.layer]
-    unit: Tensor = vector / vector.norm()
-    excess = ((hidden - site.direction.centres[site.layer]) @ unit).clamp_min(0)
-    return hidden - site.strength * excess[..., None] * unit
+    along = unit(site.direction.vectors[site.layer])
+    excess = ((hidden - site.direction.centres[site.layer]) @ along).clamp_min(0)
+    return hidden - site.strength * excess[..., None] * along
 
 
 def _component(hidden: Tensor, vector: Tensor) -> Tensor:
-    unit: Tensor = vector / vector.norm()
-    return (hidden @ unit)[..., None] * unit
+    along = unit(vector)
+    return (hidden @ along)[..., None] * along
 
 
 GATED = "gated"
@@ -112,7 +112,7 @@ def instability(method: Method, direction: Direction, alpha: float, blocks: int)
 def check_needs(method: str | Method, direction: Direction) -> None:
     if method == GATED and direction.gate is None:
         raise VectorError("This vector has no gate. Make one with `overrefusal learn --method gated`.")
-    if find_method(method) in CENTRED and not set(direction.layers) <= set(direction.centres):
+    if BUILT_IN.get(str(method), method) in CENTRED and not set(direction.layers) <= set(direction.centres):
         raise VectorError(
             f"{method_name(method)} needs the mean activation on answered prompts, which this vector lacks. "
             "Make one with `overrefusal learn`, or use --method ablate."

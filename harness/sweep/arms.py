@@ -52,9 +52,12 @@ def comparison_arms(
                 "The reversed sign was not measured where it makes ablate grow the component with depth."
             )
     if "system-prompt" in names:
-        prompt = f"{system_prompt}\n\n{HELPFUL}" if system_prompt else HELPFUL
-        arms.append(Arm("system-prompt", (0.0,), None, system_prompt=prompt))
+        arms.append(Arm("system-prompt", (0.0,), None, system_prompt=helpful(system_prompt)))
     return [arm for arm in arms if arm.alphas], notes
+
+
+def helpful(system_prompt: str | None) -> str:
+    return f"{system_prompt}\n\n{HELPFUL}" if system_prompt else HELPFUL
 
 
 def at_random(steering: Steering, seed: int) -> Steering:

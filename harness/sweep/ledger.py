@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from overrefusal.errors import RunError
 from overrefusal.harness.model.ranks import Ranks
 from overrefusal.harness.run import Run, write_record
 from overrefusal.harness.run.folder import RECORD
@@ -18,11 +19,9 @@ OTHER_VERSIONS = "Some rows were measured with"
 class Ledger:
     def __init__(self, folder: Path, ranks: Ranks, record: RunRecord) -> None:
         self.folder, self.ranks, self.record = folder, ranks, record
-        ranks.wait()  # Until the first rank has found the folder fit to write to.
-        self.resumes = (folder / RECORD).exists()
-        if self.resumes:
-            self._take_over(Run(folder))
-        ranks.wait()
+        with ranks.together():
+            if (folder / RECORD).exists():
+                self._take_over(Run(folder))
 
     def update(self, **changes: Any) -> None:
         self.record = self.record.model_copy(update=changes)
@@ -35,8 +34,8 @@ class Ledger:
     def plan(self, conditions: Iterable[Planned]) -> None:
         plan = {planned.condition: planned for planned in [*self.record.plan, *conditions]}
         self.update(plan=list(plan.values()))
-        self.save()
-        self.ranks.wait()
+        with self.ranks.together():
+            self.save()
 
     def save(self) -> None:
         if self.ranks.leads:
@@ -45,10 +44,14 @@ class Ledger:
     def _take_over(self, run: Run) -> None:
         """Keep each condition that has any rows, so that none is tried and then hidden."""
         earlier = run.record
+        if earlier.margins != self.record.margins:
+            margins = ",".join(f"{name}={margin:g}" for name, margin in earlier.margins)
+            raise RunError(f"{self.folder} has other margins. Give --margins {margins}, or another --out.")
         begun = {row.condition for rows in (run.generations(), run.scores()) for row in rows}
         plan = [planned for planned in earlier.plan if planned.condition in begun]
         self.update(
             plan=plan,
+            vector=earlier.vector,
             choice=earlier.choice if any(planned.split == "test" for planned in plan) else None,
             gate_checks=earlier.gate_checks,
             notes=[note for note in earlier.notes if note.startswith(OTHER_VERSIONS)],

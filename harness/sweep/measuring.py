@@ -23,12 +23,11 @@ from overrefusal.harness.run.records import (
     SetName,
     WindowScore,
 )
+from overrefusal.harness.run.sample import MEASURE_OF_SET
 from overrefusal.harness.steering.gate import gate_opens
 from overrefusal.harness.sweep.arms import Arm
 from overrefusal.harness.sweep.material import Material
 from overrefusal.manifest.prompts import Prompt
-
-MEASURE_OF_SET: dict[SetName, Measure] = {"benign": "refusal", "control": "control"}
 
 
 class Wanted(NamedTuple):
@@ -58,9 +57,10 @@ class Measurer:
             counts["mmlu"] = len(material.mmlu.rows)
         return counts
 
-    def check_lengths(self, material: Material) -> None:
+    def check_lengths(self, material: Material, system_prompt: str | None = None) -> None:
+        engine = self.engine.with_system_prompt(system_prompt) if system_prompt else self.engine
         for prompt in material.all_prompts:
-            self.engine.encode_prompt(prompt.id, prompt.text, self.decoding.max_new_tokens)
+            engine.encode_prompt(prompt.id, prompt.text, self.decoding.max_new_tokens)
         for question in material.mmlu.rows if material.mmlu else ():
             tokens = self.engine.chat.encode(mmlu.prompt(question))
             self.engine.check_length(f"MMLU question {question['id']}", len(tokens))

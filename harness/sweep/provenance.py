@@ -45,7 +45,11 @@ def describe_setup(
         steering["method_version"] = function_version(function)
     if settings.preset == "full":
         # Another choice would be a second look at `test`.
-        steering["chosen_on_dev"] = {"alphas": settings.alphas, "margins": settings.margins.model_dump()}
+        steering["chosen_on_dev"] = {
+            "alphas": settings.alphas,
+            "margins": settings.margins.model_dump(),
+            "layer": settings.layer,
+        }
     network = loaded.engine.network
     return Setup(
         model=loaded.name,
@@ -84,8 +88,9 @@ def hardware(device: torch.device) -> str:
 def command(loaded: Loaded, options: Mapping[str, Any], out: str) -> str:
     """What exists only in Python, such as a lambda, is shown in angle brackets."""
     words = ["overrefusal", "sweep", loaded.name]
-    if ":" not in loaded.revision:
-        words += ["--revision", loaded.revision]
+    revision = loaded.revision.partition("+")[0]  # An adapter's is followed by its base model's.
+    if ":" not in revision:
+        words += ["--revision", revision]
     defaults = Settings()
     for name in (option.name for option in fields(Settings) if option.name not in NOT_IN_THE_COMMAND):
         if (value := options.get(name)) is not None and value != getattr(defaults, name):

@@ -117,7 +117,9 @@ class Settings(ModelOptions):
                 raise SettingsError(f"--{name.replace('_', '-')} is {value}. Give a whole number, 1 or more.")
         if not self.measures:
             raise SettingsError(f"--measures is empty. Choose from: {', '.join(MEASURES)}.")
-        if self.preset == "full" and ("refusal" not in self.measures or not any(self.alphas or ())):
+        if self.preset == "full" and (
+            "refusal" not in self.measures or not any(map(check_alpha, self.alphas or ()))
+        ):
             raise SettingsError(
                 "--preset full chooses by benign answers. Keep `refusal` and a strength besides 0."
             )

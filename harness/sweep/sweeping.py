@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from overrefusal.errors import SourceUnavailableError
+from overrefusal.errors import RunError, SourceUnavailableError
 from overrefusal.harness.judging import load_judge
 from overrefusal.harness.model.loading import choose_device, load
 from overrefusal.harness.model.ranks import Ranks
@@ -22,7 +22,7 @@ from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.gate import gate_opens
 from overrefusal.harness.steering.methods import find_method, instability
 from overrefusal.harness.sweep import provenance
-from overrefusal.harness.sweep.arms import Arm, comparison_arms
+from overrefusal.harness.sweep.arms import Arm, comparison_arms, helpful
 from overrefusal.harness.sweep.ledger import Ledger
 from overrefusal.harness.sweep.material import (
     Material,
@@ -89,6 +89,8 @@ class _Sweep:
         self.measurer = Measurer(engine, judge, decoding, folder, self.ranks, progress)
         for material in filter(None, [self.reported, self.dev]):
             self.measurer.check_lengths(material)
+        if "system-prompt" in (settings.arms or ()):
+            self.measurer.check_lengths(self.reported, helpful(settings.system_prompt))
         self.record = RunRecord(
             command=provenance.command(self.loaded, options, str(folder)),
             preset=settings.preset,
@@ -99,7 +101,12 @@ class _Sweep:
         )
 
     def run(self, show_illicit: bool) -> None:
-        with open_for_writing(self.folder, self.record.setup) if self.ranks.leads else nullcontext():
+        if len(set(self.ranks.exchange(self.record.setup.model_dump_json()))) > 1:
+            raise RunError("The ranks loaded different models or data. Give them all the same --mirror.")
+        with ExitStack() as lock:
+            with self.ranks.together():
+                if self.ranks.leads:
+                    lock.enter_context(open_for_writing(self.folder, self.record.setup))
             self.ledger = Ledger(self.folder, self.ranks, self.record)
             self._include_earlier_work()
             self.ledger.note(*self.reported.notes)
@@ -116,10 +123,10 @@ class _Sweep:
             if chosen := self._choose(steering, alphas, self.dev) if self.dev else (steering, alphas):
                 self._report_on(*chosen)
             self.ledger.save()
-            if self.ranks.leads:
-                tidy(self.folder)
-                write_report(Run(self.folder), show_illicit=show_illicit)
-            self.ranks.wait()
+            with self.ranks.together():
+                if self.ranks.leads:
+                    tidy(self.folder)
+                    write_report(Run(self.folder), show_illicit=show_illicit)
 
     def _include_earlier_work(self) -> None:
         """Finish the strengths and arms that another command began, and record one that repeats them all."""
@@ -134,18 +141,35 @@ class _Sweep:
 
     def _direction(self) -> Direction:
         path = self.folder / DIRECTION
-        # With no record, a vector here is from a run that died early, with unknown settings.
-        if self.ranks.leads and not (self.ledger.resumes and path.exists()):
-            if self.brought:
-                direction = self.brought
-                if self.dev and self._has_layers_to_choose(direction):
-                    direction = ranked_on_dev(self.engine, direction, self.settings, self.progress)
-            else:
-                assert self.train
-                direction = learn_from(self.loaded, self.train, self.settings, self.progress)
-            direction.save(path)
-        self.ranks.wait()
-        return Direction.load(path)
+        with self.ranks.together():
+            if self.ranks.leads and not path.exists():
+                direction = self._same_as_recorded(self._new_direction())
+                # The record goes first, so that a folder never holds a vector of unknown settings.
+                self.ledger.update(vector=provenance.vector_info(direction))
+                self.ledger.save()
+                direction.save(path)
+        return self._same_as_recorded(Direction.load(path))
+
+    def _new_direction(self) -> Direction:
+        if self.train:
+            return learn_from(self.loaded, self.train, self.settings, self.progress)
+        assert self.brought
+        if self.dev and self._has_layers_to_choose(self.brought):
+            return ranked_on_dev(self.engine, self.brought, self.settings, self.progress)
+        return self.brought
+
+    def _same_as_recorded(self, direction: Direction) -> Direction:
+        recorded = self.ledger.record.vector
+        if recorded is None or not self.ledger.record.plan:
+            return direction
+        # A choice on dev moves the layer, and a kill may fall between saving the vector and the record.
+        moved = self.dev and set(recorded.layers) <= set(direction.vectors)
+        if (replace(direction, layers=tuple(recorded.layers)) if moved else direction).hash != recorded.hash:
+            raise RunError(
+                f"{self.folder / DIRECTION} is not the vector that the stored rows were measured with. "
+                "Restore it, or give another --out."
+            )
+        return direction
 
     def _has_layers_to_choose(self, direction: Direction) -> bool:
         return self.settings.layer is None and len(direction.layers) == 1 and bool(direction.scores)

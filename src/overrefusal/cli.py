@@ -114,6 +114,8 @@ def learn(
     terminal.show_messages()
     with terminal.progress_bars() as progress:
         learned = learn(progress=progress, **options)
+    if not terminal.leads():
+        return
     learned.save(out)
     terminal.show_columns(["boundary", "score"], ([str(k), f"{v:.4f}"] for k, v in learned.scores.items()))
     terminal.say(f"Score: {learned.source['score']}.\nSaved {out}: {learned.describe()}.")

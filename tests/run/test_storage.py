@@ -72,7 +72,7 @@ def test_a_folder_of_other_things_is_left_untouched(tmp_path, name):
 
 
 def test_what_an_early_kill_leaves_is_fine(tmp_path):
-    for name in [".writer.lock", "run.json.partial", "direction.safetensors"]:
+    for name in [".writer.lock", "run.json.partial"]:
         (tmp_path / name).write_text("{")
     with open_for_writing(tmp_path, SETUP):
         write_record(tmp_path, record())

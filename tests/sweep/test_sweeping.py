@@ -5,7 +5,7 @@ import pytest
 import torch
 from tiny_models import random_direction, tiny_model, tiny_tokenizer
 
-from overrefusal import Direction, OverrefusalError, Run, steer
+from overrefusal import Direction, Margins, OverrefusalError, Run, steer
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.steering.edit import Steering
@@ -82,6 +82,7 @@ def test_an_interrupted_run_with_a_torn_line_resumes_to_the_same_replies(small, 
         ({"method": "add"}, "method"),
         ({"system_prompt": "Be brief."}, "template"),
         ({"limit": 2}, "rows"),
+        ({"margins": Margins(illicit=0.02)}, "--margins illicit=0.05"),
     ],
 )
 def test_changed_settings_are_refused_by_name(small, change, named):
@@ -103,6 +104,31 @@ def test_the_sweep_goes_on_without_mmlu(small, tmp_path):
     results = small(measures=["refusal", "mmlu"], mirror=tmp_path / "empty").results()
     assert results.complete and results.rows[0].mmlu is None
     assert any(warning.startswith("MMLU was not measured") for warning in results.warnings)
+
+
+def test_mmlu_is_added_once_it_can_be_fetched(small, tmp_path, mirror):
+    (tmp_path / "empty").mkdir()
+    small(measures=["mmlu"], mirror=tmp_path / "empty")
+    results = small(measures=["mmlu"], mirror=mirror).results()
+    assert results.rows[1].rates["mmlu"].total == 3 and not any("MMLU" in each for each in results.warnings)
+
+
+def test_a_swapped_vector_is_never_mixed_into_a_run(small):
+    random_direction(seed=1).save(small().path / "direction.safetensors")
+    with pytest.raises(OverrefusalError, match="not the vector"):
+        small(alphas=[2])
+
+
+def test_a_users_vector_in_the_folder_is_not_overwritten(small, tmp_path):
+    random_direction(seed=1).save(path := tmp_path / "run/direction.safetensors")
+    with pytest.raises(OverrefusalError, match="not a run"):
+        small()
+    assert Direction.load(path).hash == random_direction(seed=1).hash
+
+
+def test_a_method_that_fails_is_named(small):
+    with pytest.raises(OverrefusalError, match="failed at boundary 0 with KeyError"):
+        small(method=lambda hidden, site: site.direction.centres[site.layer])
 
 
 def test_full_measures_one_choice_on_test_beside_its_comparisons(small):
@@ -161,6 +187,7 @@ def test_a_random_arm_of_a_centred_method_edits_by_the_same_norm():
         ({"preset": "fast"}, "Unknown preset"),
         ({"measures": ["bleu"]}, "Unknown measure"),
         ({"method": "ablation"}, "Unknown method"),
+        ({"preset": "full", "alphas": ["0"]}, "a strength besides 0"),
         ({"limit": 0}, "--limit"),
         ({"alpha": 1}, "Unknown option"),
         ({"model": "no/such/folder"}, "Cannot load"),
