@@ -26,6 +26,10 @@ class Edit(Protocol):
     @property
     def method(self) -> object: ...
 
+    @property
+    def untouched_blocks(self) -> int:
+        """How many blocks are known to come before the first edit."""
+
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor: ...
 
 

@@ -11,7 +11,15 @@ from overrefusal.errors import SettingsError, VectorError
 from overrefusal.harness.model.memory import is_out_of_memory
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.steering.direction import Direction, Gate
-from overrefusal.harness.steering.methods import GATED, Method, Site, check_needs, find_method, method_name
+from overrefusal.harness.steering.methods import (
+    AT_ONE_BOUNDARY,
+    GATED,
+    Method,
+    Site,
+    check_needs,
+    find_method,
+    method_name,
+)
 
 
 class Steering:
@@ -29,6 +37,10 @@ class Steering:
                 "Make one with `overrefusal learn --method gated`."
             )
         self._on_device: dict[torch.device, Direction] = {}
+
+    @property
+    def untouched_blocks(self) -> int:
+        return min(self.direction.layers) if self.method in AT_ONE_BOUNDARY else 0
 
     def along(self, direction: Direction) -> Self:
         """The same method and gate, with other vectors of the same shape."""

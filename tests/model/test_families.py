@@ -16,6 +16,7 @@ from tiny_models import random_direction, tiny_engine, tiny_model, tiny_multimod
 from overrefusal.errors import ModelError
 from overrefusal.harness.model.decoders import PaddedDecoder, PlainDecoder, UnpaddedDecoder
 from overrefusal.harness.model.engine import in_order
+from overrefusal.harness.model.likelihood import Request
 from overrefusal.harness.model.loading import ModelOptions, load
 from overrefusal.harness.model.network import Row
 from overrefusal.harness.steering import steer
@@ -77,6 +78,12 @@ def assert_plain(engine, blocks, path, caplog, rows=None):
     notes = [record.message for record in caplog.records if record.name.startswith("overrefusal")]
     assert [path.description in note for note in notes] == ([] if path is PaddedDecoder else [True])
 
+    # An edit at one boundary lets strengths share the blocks below it.
+    def subtracting(row):
+        return hooked(blocks, lambda h, boundary: h - row.strength * direction.vector if boundary == 2 else h)
+
+    assert_scores_plainly(engine, Steering(engine.network, direction, "add"), subtracting, rows)
+
     model, row = engine.network.model, mixed_rows()[1]
     unsteered = plain_logits(model, row.tokens)
     with plainly(row):
@@ -117,6 +124,17 @@ def test_family(name, caplog):
     with steer(model, random_direction(), method=count_replies):
         model.generate(torch.tensor([[11, 12, 13]]), max_new_tokens=2, min_new_tokens=2, do_sample=False)
     assert replies == [0] * (len(replies) // 2) + [1] * (len(replies) // 2)
+
+
+def test_blocks_below_the_edit_run_once_for_all_strengths():
+    engine, rows = tiny_engine(tiny_model()), {0: [], 2: []}
+    groups = [[Request(random_tokens(9, 0), (20,), strength)] for strength in (0, 1, 2)]
+    batches = engine.score(groups, Steering(engine.network, random_direction(layer=2), "add"))
+    for block, seen in rows.items():
+        engine.network.blocks[block].mlp.register_forward_pre_hook(lambda _, a, s=seen: s.append(len(a[0])))
+    assert len(in_order(batches)) == 3
+    assert (sum(rows[0]), sum(rows[2])) == (1, 3)
+    assert not any("forward" in vars(block) for block in engine.network.blocks)
 
 
 def test_a_multimodal_model_is_steered_in_its_text_blocks(caplog):
