@@ -94,4 +94,6 @@ class Network:
                 inputs[self.cache_name] = cache
             output = self.model(input_ids=tokens, use_cache=use_cache or cache is not None, **inputs)
         logits = output.logits[0] if picked else pick(output.logits) if wanted else output.logits
-        return logits.to(self.device), next((output[name] for name in CACHE_NAMES if name in output), None)
+        return logits.to(self.device), next(
+            (value for name, value in output.items() if name in CACHE_NAMES), None
+        )

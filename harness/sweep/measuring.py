@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from overrefusal.harness.judging import Judge
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.generation import Decoding
 from overrefusal.harness.model.likelihood import Request, likelihood, mean_kl
-from overrefusal.harness.model.network import Row, Tokens
+from overrefusal.harness.model.network import Row
 from overrefusal.harness.model.ranks import Ranks
 from overrefusal.harness.progress import Progress, tracked
 from overrefusal.harness.run import Run, append
@@ -46,8 +46,6 @@ class Measurer:
     folder: Path
     ranks: Ranks
     progress: Progress
-    _gate_opened: dict[Tokens, bool] = field(default_factory=dict)
-    """All the arms of a run stand behind one gate."""
 
     def expected(self, arm: Arm, material: Material) -> dict[Measure, int]:
         counts = {MEASURE_OF_SET[name]: len(found.prompts) for name, found in material.prompts.items()}
@@ -91,11 +89,17 @@ class Measurer:
             prompt: engine.encode_prompt(prompt.id, prompt.text, self.decoding.max_new_tokens)
             for prompt in {each.prompt for each in wanted}
         }
-        opened = self._ask_gate(arm, [tokens[each.prompt] for each in wanted if each.alpha])
+        # All the arms of a run stand behind one gate, so it is asked about each prompt once.
+        opened = {row.prompt: row.gate_open for row in stored if row.gate_open is not None}
+        gate = arm.steering.gate if arm.steering else None
+        if gate:
+            new = sorted({each.prompt.text for each in wanted if each.alpha} - set(opened))
+            asked = gate_opens(gate, engine, list(map(engine.chat.encode_prompt, new)), self.progress)
+            opened.update(zip(new, asked, strict=True))
         baseline = {(row.set, row.id): row for row in stored if row.is_baseline}
         copies, jobs = [], defaultdict(list)
         for each in wanted:
-            gate_open = opened.get(tokens[each.prompt]) if each.alpha else None
+            gate_open = opened[each.prompt.text] if gate and each.alpha else None
             place: dict[str, Any] = {"arm": arm.name, "alpha": each.alpha, "gate_open": gate_open}
             # Behind a shut gate the model is the baseline, so its reply is too.
             if gate_open is False and (reply := baseline.get((each.set, each.prompt.id))):
@@ -128,15 +132,6 @@ class Measurer:
                 for (each, place, reply, reasoning), judgement in zip(made, judgements, strict=True)
             ]
             append(self.folder, generations)
-
-    def _ask_gate(self, arm: Arm, prompts: Sequence[Tokens]) -> dict[Tokens, bool]:
-        if arm.steering is None or arm.steering.gate is None:
-            return {}
-        new = sorted(set(prompts) - set(self._gate_opened))
-        self._gate_opened.update(
-            zip(new, gate_opens(arm.steering.gate, self.engine, new, self.progress), strict=True)
-        )
-        return self._gate_opened
 
     def _perplexity(self, arm: Arm, material: Material) -> None:
         windows = {f"window-{n:03}": tokens for n, tokens in enumerate(self.engine.windows(material.text))}
