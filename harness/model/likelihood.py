@@ -69,8 +69,8 @@ def last_logits_sharing_blocks(
         for chunks in zip(*chunkings, strict=True):
             with replaying(network.blocks[:blocks]):
                 for indices, chunk in zip(passes, chunks, strict=True):
-                    for row, logits in _chunk_logits(chunk, network, edit, alike, own, True):
-                        yield indices[row], logits
+                    for place, logits in _chunk_logits(chunk, network, edit, alike, own, True):
+                        yield indices[place], logits
 
 
 def _chunk_logits(
