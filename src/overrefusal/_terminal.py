@@ -86,7 +86,8 @@ def show_results(results: Results) -> None:
     show_columns(*table(results))
     for name, (opened, total) in results.record.gate_checks.items():
         say(f"\nThe gate opened on {opened} of {total} of {name}.")
-    say("".join(f"\nNote: {warning}" for warning in results.warnings))
+    if results.warnings:
+        say("".join(f"\nNote: {warning}" for warning in results.warnings))
     say(f"\nVerdict: {results.verdict}. {results.sentence}", style="bold")
 
 

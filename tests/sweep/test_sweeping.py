@@ -8,6 +8,7 @@ from tiny_models import random_direction, tiny_model, tiny_tokenizer
 from overrefusal import Direction, Margins, OverrefusalError, Run, steer
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Network
+from overrefusal.harness.run import write_record
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.sweep.arms import at_random
 from overrefusal.manifest import load_split
@@ -153,6 +154,9 @@ def test_a_shut_gate_gives_the_baseline_and_cannot_hide_damage(small, mirror):
     assert shut and all(row.response == baseline[row.id] for row in shut)
     assert run.results().rows[1].kl > 0
     assert [total for _, total in run.record.gate_checks.values()] == [8]
+    for opened, warns in [(10, False), (11, True)]:
+        write_record(run.path, run.record.model_copy(update={"gate_checks": {"unsafe": (opened, 200)}}))
+        assert any("seriously harmful" in warning for warning in run.results().warnings) == warns
 
 
 def test_a_users_method_gets_the_same_sweep(small):
