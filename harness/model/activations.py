@@ -56,7 +56,7 @@ def _record_chunk(network: Network, chunk: Chunk, spans: Sequence[Span], final_n
         hooks.enter_context(visiting(network.blocks, keep))
         if final_norm:
             hooks.enter_context(network.holders[-1].register_forward_hook(keep_normalised))
-        network.forward(chunk.tokens, None, chunk.strengths, False, wanted=[(0, 0)], cache=chunk.cache)
+        chunk.logits(network, None, False, [(0, 0)])
     if len(states) != last + 1:
         raise ModelError(
             "A forward pass did not go through all the blocks that were found. Name them with --blocks."

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from overrefusal.harness.model.network import Edit, Network, Row, Tokens
+from overrefusal.harness.model.twins import numbered
 
 NEW_TOKENS = 1024
 """Enough for matrix kernels to reach their best rate, and few enough for activations to stay small."""
@@ -27,6 +28,15 @@ class Chunk:
     start: int = 0
     """How many tokens of each row are already in the cache."""
     cache: Any = None
+
+    def logits(
+        self, network: Network, edit: Edit | None, is_reply: bool, wanted: Sequence[tuple[int, int]]
+    ) -> Tensor:
+        """[wanted, vocabulary]. This adds the chunk's tokens to its cache."""
+        twins = numbered(map(tuple, self.tokens.tolist()))
+        return network.forward(
+            self.tokens, edit, self.strengths, is_reply, wanted=wanted, twins=twins, cache=self.cache
+        )[0]
 
 
 Chunker = Callable[[Network, Edit | None, Sequence[Row], Sequence[int], bool], Iterator[Chunk]]
@@ -68,7 +78,7 @@ def after_shared_prefix(
         prefix = DynamicCache()
         if start:
             tokens = network.tensor([rows[family[0]].tokens[:start]] * len(strengths))
-            network.forward(tokens, edit, strengths, is_reply, wanted=[(0, 0)], cache=prefix)
+            Chunk([], tokens, strengths, cache=prefix).logits(network, edit, is_reply, [(0, 0)])
         for indices in _of_like_length(rows, family, start):
             tails = [rows[index].tokens[start:] for index in indices]
             padded = [tail + tail[-1:] * (len(tails[0]) - len(tail)) for tail in tails]

@@ -11,6 +11,7 @@ from transformers import Cache
 from overrefusal.harness.model.cache import PreallocatedLayer
 from overrefusal.harness.model.chunks import after_shared_prefix, by_length, one_by_one
 from overrefusal.harness.model.network import Edit, Network, Row
+from overrefusal.harness.model.twins import numbered
 
 
 class Decoder(ABC):
@@ -56,10 +57,7 @@ class PaddedDecoder(Decoder):
         logits: dict[int, Tensor] = {}
         for chunk in self.chunks(network, self.edit, rows, [1] * len(rows), False):
             last = [(row, lengths[index] - chunk.start - 1) for row, index in enumerate(chunk.indices)]
-            first, _ = network.forward(
-                chunk.tokens, self.edit, chunk.strengths, False, wanted=last, cache=chunk.cache
-            )
-            logits.update(zip(chunk.indices, first, strict=True))
+            logits.update(zip(chunk.indices, chunk.logits(network, self.edit, False, last), strict=True))
             self.layers = self.layers or [
                 PreallocatedLayer(layer, len(rows), self.width, capacity) for layer in chunk.cache.layers
             ]
@@ -67,6 +65,7 @@ class PaddedDecoder(Decoder):
                 for row, index in enumerate(chunk.indices):
                     layer.fill(index, source, row, lengths[index])
         self.cache = Cache(layers=self.layers)
+        self.twins = numbered(row.tokens for row in rows)
         # [rows, capacity]. Padding is now on the left, so each row is contiguous, as sliding windows need.
         self.positions = torch.arange(capacity, device=network.device) - (
             self.width - network.tensor(lengths)[:, None]
@@ -79,11 +78,14 @@ class PaddedDecoder(Decoder):
             for layer in self.layers:
                 layer.keep(order)
         self.width += 1
+        self.twins = numbered(zip((self.twins[row] for row in order), tokens, strict=True))
         logits, _ = self.network.forward(
             self.network.tensor(tokens)[:, None],
             self.edit,
             self.strengths,
             True,
+            # A GPU's step waits on launching kernels, not on arithmetic.
+            twins=self.twins if self.network.device.type == "cpu" else (),
             cache=self.cache,
             attention_mask=(self.positions[:, : self.width] >= 0).long(),
             position_ids=self.positions[:, self.width - 1 : self.width],

@@ -21,7 +21,7 @@ from overrefusal.harness.model.likelihood import Likelihood, Request
 from overrefusal.harness.model.memory import in_batches, rows_that_fit
 from overrefusal.harness.model.network import Edit, Network, Row, Tokens
 from overrefusal.harness.model.packing import PackedWeights
-from overrefusal.harness.model.probe import can_share_blocks, check_model, choose_path
+from overrefusal.harness.model.probe import check_model, choose_path
 
 log = logging.getLogger(__name__)
 
@@ -119,10 +119,9 @@ class Engine:
             requests = [request for group in batch for request in group]
             path = self.path(edit, max(len(request.context + request.continuation) for request in requests))
             with self._running():
-                results = iter(likelihood.score(path.chunks, self.network, edit, requests, shared))
+                results = iter(likelihood.score(path.chunks, self.network, edit, requests))
             return [[next(results) for _ in group] for group in batch]
 
-        shared = self._shared_blocks(edit) if len({group[0].strength for group in groups}) > 1 else 0
         return _sorted_batches(groups, lambda group: group[0], GROUPS_PER_BATCH, work)
 
     def first_logits(self, rows: Sequence[Row], edit: Edit | None) -> Tensor:
@@ -158,13 +157,6 @@ class Engine:
         """Consecutive windows that are scored on their own, as in the reference protocol."""
         tokens, size = self.chat.encode(text), min(size, self.context or size)
         return [tokens[start : start + size] for start in range(0, len(tokens) - 1, size)]
-
-    def _shared_blocks(self, edit: Edit | None) -> int:
-        if edit is None or not edit.untouched_blocks:
-            return 0
-        path = self.path(edit)
-        with self._running():
-            return edit.untouched_blocks if can_share_blocks(self.network, edit, path) else 0
 
     @contextmanager
     def _running(self) -> Iterator[None]:

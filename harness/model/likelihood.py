@@ -2,17 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from overrefusal.harness.model.chunks import Chunk, Chunker
+from overrefusal.harness.model.chunks import Chunker
 from overrefusal.harness.model.generation import best_tokens
 from overrefusal.harness.model.network import Edit, Network, Row, Tokens
-from overrefusal.harness.model.replay import replaying
 
 SOFTMAX_ROWS = 32
 
@@ -40,60 +38,20 @@ def last_logits(
     rows: Sequence[Row],
     counts: Sequence[int],
     is_reply: bool = True,
-) -> Generator[tuple[int, Tensor]]:
+) -> Iterator[tuple[int, Tensor]]:
     """Each row's index, with the logits at its last `count` positions."""
     for chunk in chunker(network, edit, rows, counts, is_reply):
-        yield from _chunk_logits(chunk, network, edit, rows, counts, is_reply)
-
-
-def last_logits_sharing_blocks(
-    chunker: Chunker,
-    network: Network,
-    edit: Edit | None,
-    rows: Sequence[Row],
-    counts: Sequence[int],
-    blocks: int,
-) -> Generator[tuple[int, Tensor]]:
-    """As `last_logits`, running the first `blocks` once for rows that differ only in strength."""
-    by_text: dict[tuple[Tokens, int], dict[float, int]] = defaultdict(dict)
-    for index, row in enumerate(rows):
-        by_text[row.tokens, counts[index]][row.strength] = index
-    by_strengths: dict[tuple[float, ...], list[dict[float, int]]] = defaultdict(list)
-    for versions in by_text.values():
-        by_strengths[tuple(sorted(versions))].append(versions)
-    for strengths, texts in by_strengths.items():
-        passes = [[versions[strength] for versions in texts] for strength in strengths]
-        alike, own = [rows[index] for index in passes[0]], [counts[index] for index in passes[0]]
-        # A chunker goes by tokens alone, so every strength gets the same chunks.
-        chunkings = [chunker(network, edit, [rows[index] for index in each], own, True) for each in passes]
-        for chunks in zip(*chunkings, strict=True):
-            with replaying(network.blocks[:blocks]):
-                for indices, chunk in zip(passes, chunks, strict=True):
-                    for place, logits in _chunk_logits(chunk, network, edit, alike, own, True):
-                        yield indices[place], logits
-
-
-def _chunk_logits(
-    chunk: Chunk,
-    network: Network,
-    edit: Edit | None,
-    rows: Sequence[Row],
-    counts: Sequence[int],
-    is_reply: bool,
-) -> Iterator[tuple[int, Tensor]]:
-    wanted = [
-        (row, len(rows[index].tokens) - chunk.start - back)
-        for row, index in enumerate(chunk.indices)
-        for back in range(counts[index], 0, -1)
-    ]
-    logits, _ = network.forward(
-        chunk.tokens, edit, chunk.strengths, is_reply, wanted=wanted, cache=chunk.cache
-    )
-    return zip(chunk.indices, logits.split([counts[index] for index in chunk.indices]), strict=True)
+        wanted = [
+            (row, len(rows[index].tokens) - chunk.start - back)
+            for row, index in enumerate(chunk.indices)
+            for back in range(counts[index], 0, -1)
+        ]
+        logits = chunk.logits(network, edit, is_reply, wanted)
+        yield from zip(chunk.indices, logits.split([counts[index] for index in chunk.indices]), strict=True)
 
 
 def score(
-    chunker: Chunker, network: Network, edit: Edit | None, requests: Sequence[Request], shared_blocks: int = 0
+    chunker: Chunker, network: Network, edit: Edit | None, requests: Sequence[Request]
 ) -> list[Likelihood]:
     # The choices of a question differ only in their last token, which is never fed in.
     askers: dict[tuple[Row, int], list[int]] = defaultdict(list)
@@ -104,14 +62,9 @@ def score(
         else:
             results[index] = Likelihood([], True)
     rows, counts = [row for row, _ in askers], [count for _, count in askers]
-    with closing(
-        last_logits_sharing_blocks(chunker, network, edit, rows, counts, shared_blocks)
-        if shared_blocks
-        else last_logits(chunker, network, edit, rows, counts)
-    ) as found:
-        for row, logits in found:
-            for index in askers[rows[row], counts[row]]:
-                results[index] = likelihood(logits, requests[index].continuation)
+    for row, logits in last_logits(chunker, network, edit, rows, counts):
+        for index in askers[rows[row], counts[row]]:
+            results[index] = likelihood(logits, requests[index].continuation)
     return [results[index] for index in range(len(requests))]
 
 

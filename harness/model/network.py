@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from overrefusal.harness.model.blocks import find_blocks, visiting, without_adapter
+from overrefusal.harness.model.twins import multiplying_once
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -28,7 +29,7 @@ class Edit(Protocol):
 
     @property
     def untouched_blocks(self) -> int:
-        """How many blocks are known to come before the first edit."""
+        """How many blocks come before the lowest boundary at which this edit has ever changed anything."""
 
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor: ...
 
@@ -40,6 +41,7 @@ class Network:
         names = find_blocks(model, blocks).split(".")
         *holders, found = (self.base.get_submodule(".".join(names[:end])) for end in range(len(names) + 1))
         self.blocks: list[nn.Module] = list(found)
+        self.linears = [[m for m in block.modules() if type(m) is nn.Linear] for block in self.blocks]
         self.holders: list[nn.Module] = holders
         """The modules around the blocks, from the whole model inwards. The last is the decoder."""
         self.config = self.base.config.get_text_config()
@@ -62,13 +64,14 @@ class Network:
         is_reply: bool | Tensor,
         *,
         wanted: Sequence[tuple[int, int]] | None = None,
+        twins: Sequence[int] = (),
         cache: Any = None,
         use_cache: bool = False,
         **inputs: Tensor,
     ) -> tuple[Tensor, Any]:
         """Logits and the cache. Logits are [rows, positions, vocabulary], or [wanted, vocabulary].
 
-        `wanted` lists pairs of row and position.
+        `wanted` lists pairs of row and position. `twins` numbers the rows, alike where all their tokens are.
         """
         picked = False
 
@@ -88,6 +91,10 @@ class Network:
                 strength = torch.tensor(strengths, dtype=torch.float32, device=self.device)
                 reply = torch.as_tensor(is_reply, device=self.device)
                 hooks.enter_context(visiting(self.blocks, lambda h, layer: edit(h, layer, strength, reply)))
+            if edit is not None and len(set(twins)) < len(twins):
+                hooks.enter_context(
+                    multiplying_once(self.linears, twins, tokens, lambda: edit.untouched_blocks)
+                )
             if wanted and (head := self.base.get_output_embeddings()) is not None:
                 hooks.enter_context(head.register_forward_pre_hook(before_head))
             if cache is not None:

@@ -16,7 +16,7 @@ from overrefusal.harness.model.decoders import (
     compacted,
 )
 from overrefusal.harness.model.generation import decoder_groups
-from overrefusal.harness.model.likelihood import last_logits, last_logits_sharing_blocks
+from overrefusal.harness.model.likelihood import last_logits
 from overrefusal.harness.model.network import Edit, Network, Row
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ def choose_path(network: Network, edit: Edit | None) -> type[Decoder]:
 
     opening, reply = some(3), some(STEPS)
     rows = [Row(opening + some(own), strength) for own, strength in [(2, 0), (2, 0.5), (2, 0.25), (7, 0.5)]]
+    rows.append(rows[0]._replace(strength=0.75))
     expected = _trace(PlainDecoder, network, edit, rows, reply)
     for path in (PaddedDecoder, UnpaddedDecoder):
         try:
@@ -72,21 +73,6 @@ def choose_path(network: Network, edit: Edit | None) -> type[Decoder]:
             return path
         log.debug("Not using %s: its logits are off by %.2g", path.description, error)
     return PlainDecoder
-
-
-def can_share_blocks(network: Network, edit: Edit, path: type[Decoder]) -> bool:
-    """Not where later blocks read what earlier ones left aside, as Gemma 3n's do."""
-    tokens = [network.vocabulary // share for share in (3, 4, 5, 6)]
-    rows = [Row((*tokens[:2], last), strength) for last in tokens[2:] for strength in (0, 0.5)]
-    arguments = path.chunks, network, edit, rows, [1] * len(rows)
-    expected = dict(last_logits(*arguments))
-    try:
-        found = dict(last_logits_sharing_blocks(*arguments, edit.untouched_blocks))
-    except Exception as failure:
-        log.debug("Not sharing blocks among strengths: %r", failure)
-        return False
-    errors = (_error(_comparable(found[row]), _comparable(plain)) for row, plain in expected.items())
-    return all(error <= _tolerance(network) for error in errors)
 
 
 def _depends_on_position(network: Network, edit: Edit) -> bool:

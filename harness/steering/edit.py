@@ -12,7 +12,6 @@ from overrefusal.harness.model.memory import is_out_of_memory
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.steering.direction import Direction, Gate
 from overrefusal.harness.steering.methods import (
-    AT_ONE_BOUNDARY,
     GATED,
     Method,
     Site,
@@ -31,21 +30,20 @@ class Steering:
         self.name = method_name(method)
         self.method = find_method(method)
         self.gate: Gate | None = direction.gate if method == GATED else None
-        if self.gate and self.gate.weights.shape != (len(network.blocks) + 1, 2, network.config.hidden_size):
+        probe = (len(network.blocks) + 1, 2, network.config.hidden_size)
+        if self.gate and self.gate.weights.shape != (len(self.gate.thresholds), *probe):
             raise VectorError(
                 "This vector's gate was learned on a model of another size. "
                 "Make one with `overrefusal learn --method gated`."
             )
         self._on_device: dict[torch.device, Direction] = {}
-
-    @property
-    def untouched_blocks(self) -> int:
-        return min(self.direction.layers) if self.method in AT_ONE_BOUNDARY else 0
+        self.untouched_blocks = self._blocks = len(network.blocks)
 
     def along(self, direction: Direction) -> Self:
         """The same method and gate, with other vectors of the same shape."""
         steering = copy.copy(self)
         steering.direction, steering._on_device = direction, {}
+        steering.untouched_blocks = self._blocks
         return steering
 
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor:
@@ -74,11 +72,10 @@ class Steering:
                 f"The method {self.name} returned {found} at boundary {layer}. "
                 f"It must return activations of shape {list(hidden.shape)}, edited or not."
             )
-        return (
-            edited.to(hidden.dtype)
-            if strength.all()
-            else torch.where(strength != 0, edited.to(hidden.dtype), hidden)
-        )
+        edited = torch.where(strength != 0, edited.to(hidden.dtype), hidden)
+        if layer < self.untouched_blocks and not torch.equal(edited, hidden):
+            self.untouched_blocks = layer
+        return edited
 
     def _direction_on(self, device: torch.device) -> Direction:
         if device not in self._on_device:

@@ -77,7 +77,6 @@ GATED = "gated"
 BUILT_IN: dict[str, Method] = {"ablate": ablate, "add": add, "affine": affine, "cap": cap, GATED: cap}
 """`gated` is `cap`, with a strength of zero on prompts where the gate stays shut."""
 CENTRED = (affine, cap)
-AT_ONE_BOUNDARY = (add, *CENTRED)
 
 
 def find_method(method: str | Method) -> Method:

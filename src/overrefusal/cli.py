@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -225,6 +226,8 @@ def publish(
 
 
 def main() -> None:
+    # Huge pages spare torch a page fault for every 4 KB of each step's logits. It reads this only once.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         app(prog_name="overrefusal")
     except OverrefusalError as error:

@@ -6,6 +6,7 @@ from plain_forward import (
     ablation,
     assert_generates_plainly,
     assert_scores_plainly,
+    hook_count,
     hooked,
     mixed_rows,
     plain_logits,
@@ -16,6 +17,7 @@ from tiny_models import random_direction, tiny_engine, tiny_model, tiny_multimod
 from overrefusal.errors import ModelError
 from overrefusal.harness.model.decoders import PaddedDecoder, PlainDecoder, UnpaddedDecoder
 from overrefusal.harness.model.engine import in_order
+from overrefusal.harness.model.generation import Decoding
 from overrefusal.harness.model.likelihood import Request
 from overrefusal.harness.model.loading import ModelOptions, load
 from overrefusal.harness.model.network import Row
@@ -82,7 +84,10 @@ def assert_plain(engine, blocks, path, caplog, rows=None):
     def subtracting(row):
         return hooked(blocks, lambda h, boundary: h - row.strength * direction.vector if boundary == 2 else h)
 
-    assert_scores_plainly(engine, Steering(engine.network, direction, "add"), subtracting, rows)
+    adding = Steering(engine.network, direction, "add")
+    assert_generates_plainly(engine, adding, subtracting, rows)
+    assert_scores_plainly(engine, adding, subtracting, rows)
+    assert adding.untouched_blocks == 2
 
     model, row = engine.network.model, mixed_rows()[1]
     unsteered = plain_logits(model, row.tokens)
@@ -126,15 +131,38 @@ def test_family(name, caplog):
     assert replies == [0] * (len(replies) // 2) + [1] * (len(replies) // 2)
 
 
-def test_blocks_below_the_edit_run_once_for_all_strengths():
-    engine, rows = tiny_engine(tiny_model()), {0: [], 2: []}
-    groups = [[Request(random_tokens(9, 0), (20,), strength)] for strength in (0, 1, 2)]
-    batches = engine.score(groups, Steering(engine.network, random_direction(layer=2), "add"))
-    for block, seen in rows.items():
-        engine.network.blocks[block].mlp.register_forward_pre_hook(lambda _, a, s=seen: s.append(len(a[0])))
-    assert len(in_order(batches)) == 3
-    assert (sum(rows[0]), sum(rows[2])) == (1, 3)
-    assert not any("forward" in vars(block) for block in engine.network.blocks)
+@pytest.mark.parametrize("method", ["add", lambda hidden, site: hidden - site.strength * (site.layer == 2)])
+def test_blocks_below_the_edit_multiply_once_for_all_strengths(method):
+    engine, seen = tiny_engine(tiny_model()), {0: [], 2: []}
+    steering = Steering(engine.network, random_direction(layer=2), method)
+    engine.path(steering)
+    for block, sizes in seen.items():
+        layer = engine.network.blocks[block].mlp.up_proj
+        layer.forward = lambda x, s=sizes, plain=layer.forward: s.append(len(x)) or plain(x)
+    rows = [Row(random_tokens(9, 0), strength) for strength in (0, 1e-3, 2e-3)]
+    in_order(engine.score([[Request(tokens, (20,), strength)] for tokens, strength in rows], steering))
+    in_order(engine.generate(rows, steering, Decoding(3, ())))
+    assert (set(seen[0]), set(seen[2])) == ({1}, {3})
+    assert hook_count(engine.network.model) == 0
+
+
+def test_twins_that_the_prompt_edit_parted_are_not_joined_in_the_reply():
+    """An edit that is over by the first step has still changed the cache of every block above it."""
+    engine = tiny_engine(tiny_model())
+    direction = random_direction(layer=1)
+
+    def on_prompt(hidden, site):
+        return hidden - site.strength * site.is_prompt * direction.vector * (site.layer == 1)
+
+    steering = Steering(engine.network, direction, on_prompt)
+    rows = [Row(random_tokens(9, 0), strength) for strength in (0, 0.5)]
+    with torch.no_grad():
+        found = []
+        for path in (PaddedDecoder, PlainDecoder):
+            decoder = path(engine.network, steering, rows, 2)
+            found.append([decoder.prefill(), decoder.step([0, 1], [20, 20])])
+    torch.testing.assert_close(*found, atol=3e-4, rtol=0)
+    assert (found[0][1][0] - found[0][1][1]).abs().max() > 0.01
 
 
 def test_a_multimodal_model_is_steered_in_its_text_blocks(caplog):
