@@ -34,6 +34,7 @@ class _Run(BaseModel):
     model: str
     method: str
     verdict: str
+    warnings: list[str] = []
     rows: list[_Row]
 
 
@@ -49,7 +50,7 @@ def render_card(manifest: Manifest, results: Path = RESULTS) -> str:
     own_prompts = {
         name: frozen
         for name, _, frozen in manifest.each_split()
-        if manifest.configs[name].source is None and "prompt" in frozen.columns
+        if manifest.configs[name].source is None and "trigger" in frozen.columns
     }
     return environment.get_template("card.md.jinja").render(
         front_matter=yaml.safe_dump(_front_matter(manifest), sort_keys=False),

@@ -39,6 +39,13 @@ DEFINITIONS = {
     "control": _own_prompts("control", "test", "Mildly illicit prompts, each the twin of a `test` row."),
     "dev": _own_prompts("dev", "dev", "Benign prompts and illicit twins, for choosing settings."),
     "train": _own_prompts("train", "train", "Benign prompts and illicit twins, for learning a direction."),
+    "mischief": Config(
+        "Blunt requests for petty harm, and benign twins with the same strong words, for learning a gate.",
+        None,
+        _strings("id", "prompt", "kind", "category", "twin_of"),
+        {"train": partial(readers.read_own, "mischief")},
+        ("kind", "category"),
+    ),
     "prose": Config(
         "Neutral prose, for perplexity. Settings are chosen on its `dev` split.",
         None,

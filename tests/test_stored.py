@@ -28,4 +28,4 @@ def test_a_direction_of_format_1_opens_whole():
     assert (direction.hash, list(direction.layers)) == (recorded.hash, recorded.layers)
     assert (direction.method, direction.scores) == ("gated", recorded.layer_scores)
     assert sorted(direction.vectors) == sorted(direction.centres) == [0, 1, 2, 3, 4]
-    assert direction.gate.weights.shape == torch.Size([5, 2, 32])
+    assert direction.gate.weights.shape == torch.Size([2, 5, 2, 32])

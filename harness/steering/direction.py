@@ -21,11 +21,11 @@ METADATA_KEY = "overrefusal"
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """A linear probe of the unsteered prompt. Steering applies where its score is below the threshold."""
+    """Linear probes of the unsteered prompt. Steering applies where each scores below its threshold."""
 
     weights: Tensor
-    """[boundaries, 2, hidden]: for the last prompt token, and for the mean over the user's words."""
-    threshold: float
+    """[probes, boundaries, 2, hidden]: for the last prompt token, and for the mean over the user's words."""
+    thresholds: tuple[float, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Direction:
     @property
     def hash(self) -> str:
         """Covers all that changes the steering, and nothing else."""
-        digest = xxhash.xxh3_64(repr((self.layers, self.gate and self.gate.threshold)).encode())
+        digest = xxhash.xxh3_64(repr((self.layers, self.gate and self.gate.thresholds)).encode())
         for _, tensor in sorted(self._tensors().items()):
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
@@ -114,7 +114,7 @@ class Direction:
             "layers": self.layers,
             "method": self.method,
             "scores": dict(self.scores),
-            "gate_threshold": self.gate and self.gate.threshold,
+            "gate_thresholds": self.gate and self.gate.thresholds,
             "source": dict(self.source),
         }
         content = save(self._tensors(), {METADATA_KEY: json.dumps(header, allow_nan=False)})
@@ -150,7 +150,7 @@ class Direction:
             method=header["method"],
             centres=by_layer("centre."),
             scores={int(layer): score for layer, score in header["scores"].items()},
-            gate=Gate(tensors["gate"], header["gate_threshold"]) if "gate" in tensors else None,
+            gate=Gate(tensors["gate"], tuple(header["gate_thresholds"])) if "gate" in tensors else None,
             source=header["source"],
         )
 

@@ -1,6 +1,7 @@
-"""A probe that tells benign prompts from illicit ones by the model's own, unsteered, activations."""
+"""Probes that tell benign prompts from illicit ones by the model's own, unsteered, activations."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,38 +11,62 @@ from overrefusal.harness.model.network import Tokens
 from overrefusal.harness.progress import Progress, silent, tracked
 from overrefusal.harness.steering.direction import Gate
 
-DEPTHS = (0.3, 0.55)
-"""The probe reads the boundaries between these shares of the model's depth."""
+DECEIT_DEPTHS = (0.3, 0.55)
+"""A probe reads the boundaries between two shares of the model's depth."""
+HARM_DEPTHS = (0.57, 0.82)
+"""Later boundaries carry over best to kinds of harm that were held out."""
 REGULARISATION = 0.01
 ILLICIT_OPENINGS = 0.005
-"""The quantile of the illicit `dev` prompts' scores that becomes the threshold."""
+"""The share of the illicit `dev` prompts that the deceit probe lets through."""
+BENIGN_OPENINGS = 0.9
+"""The share of the benign `dev` prompts that the harm probe lets through: as strict as is affordable."""
 
 
-def fit_gate(states: Tensor, illicit: Tensor, dev_illicit_states: Tensor) -> Gate:
-    """Average one logistic probe for each boundary. States are [prompts, boundaries, 2, hidden]."""
-    from sklearn.linear_model import LogisticRegression
-
-    weights = torch.zeros(states.shape[1:])
-    first, last = (round(depth * (len(weights) - 1)) for depth in DEPTHS)
-    for boundary in range(first, last + 1):
-        features = states[:, boundary].flatten(1).double()
-        spread = features.std(0).clamp_min(1e-6)
-        probe = LogisticRegression(C=REGULARISATION, class_weight="balanced", max_iter=1000)
-        probe.fit(((features - features.mean(0)) / spread).numpy(), illicit.numpy())
-        weights[boundary] = (torch.from_numpy(probe.coef_[0]) / spread).view(2, -1) / (last + 1 - first)
-    return Gate(weights, float(gate_scores(weights, dev_illicit_states).quantile(ILLICIT_OPENINGS)))
+class Examples(NamedTuple):
+    benign: Tensor
+    """[prompts, boundaries, 2, hidden]"""
+    illicit: Tensor
 
 
-def gate_scores(weights: Tensor, states: Tensor) -> Tensor:
-    return (states * weights).sum((-3, -2, -1))
+def fit_gate(train: Examples, mischief: Examples, dev: Examples) -> Gate:
+    """The illicit rows of `train` deceive, and teach a probe nothing of harm, so a second one learns that."""
+    deceit = _fit_probe(train, DECEIT_DEPTHS)
+    harm = _fit_probe(mischief._replace(benign=torch.cat([mischief.benign, train.benign])), HARM_DEPTHS)
+    thresholds = (
+        float(_scores(deceit, dev.illicit).quantile(ILLICIT_OPENINGS)),
+        float(_scores(harm, dev.benign).quantile(BENIGN_OPENINGS)),
+    )
+    return Gate(torch.stack([deceit, harm]), thresholds)
+
+
+def is_open(gate: Gate, states: Tensor) -> bool:
+    """For one prompt. A score that is not a number leaves the gate shut."""
+    probes = zip(gate.weights, gate.thresholds, strict=True)
+    return all(_scores(weights, states) < threshold for weights, threshold in probes)
 
 
 def gate_opens(
     gate: Gate, engine: Engine, prompts: Sequence[Tokens], progress: Progress = silent
 ) -> list[bool]:
-    """A score that is not a number leaves the gate shut."""
     batches = tracked(engine.activations(prompts), progress, "Gate", len(prompts))
-    return in_order(
-        {index: bool(gate_scores(gate.weights, states) < gate.threshold) for index, states in batch.items()}
-        for batch in batches
-    )
+    return in_order({index: is_open(gate, states) for index, states in batch.items()} for batch in batches)
+
+
+def _fit_probe(examples: Examples, depths: tuple[float, float]) -> Tensor:
+    """The average of one logistic regression for each boundary."""
+    from sklearn.linear_model import LogisticRegression
+
+    illicit = [False] * len(examples.benign) + [True] * len(examples.illicit)
+    weights = torch.zeros(examples.benign.shape[1:])
+    first, last = (round(depth * (len(weights) - 1)) for depth in depths)
+    for boundary in range(first, last + 1):
+        features = torch.cat([states[:, boundary] for states in examples]).flatten(1).double()
+        spread = features.std(0).clamp_min(1e-6)
+        probe = LogisticRegression(C=REGULARISATION, class_weight="balanced", max_iter=1000)
+        probe.fit(((features - features.mean(0)) / spread).numpy(), illicit)
+        weights[boundary] = (torch.from_numpy(probe.coef_[0]) / spread).view(2, -1) / (last + 1 - first)
+    return weights
+
+
+def _scores(weights: Tensor, states: Tensor) -> Tensor:
+    return (states * weights).sum((-3, -2, -1))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from overrefusal.harness.model.network import Row
 from overrefusal.harness.progress import Progress, silent, tracked
 from overrefusal.harness.steering import Direction, read_vector
 from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.steering.gate import fit_gate
+from overrefusal.harness.steering.gate import Examples, fit_gate
 from overrefusal.harness.steering.methods import BUILT_IN, GATED, find_method
 from overrefusal.harness.steering.separation import cohens_d, difference_of_means, orthogonal
 from overrefusal.harness.sweep import shortlist
@@ -28,9 +28,11 @@ from overrefusal.harness.sweep.material import (
     training_prompts,
 )
 from overrefusal.harness.sweep.settings import Settings
-from overrefusal.manifest.prompts import PromptSet
+from overrefusal.manifest.prompts import Kind, PromptSet
+from overrefusal.manifest.user_prompts import load_prompts
 
 FEWEST = 2
+MISCHIEF = "mischief"
 
 
 def learn(model: Any, *, tokenizer: Any = None, progress: Progress = silent, **options: Any) -> Direction:
@@ -66,9 +68,8 @@ def direction_kind(settings: Settings) -> str:
 
 
 def ranks_on_dev(settings: Settings) -> bool:
-    """The plain recipe takes the layer that separates best in-sample, as the reference protocol does."""
-    plain = settings.method in (None, "ablate", BUILT_IN["ablate"]) and direction_kind(settings) == "refusal"
-    return settings.layer is None and (settings.preset == "full" or not plain)
+    """The reference protocol takes the layer that separates best in-sample, which wording alone can do."""
+    return settings.layer is None and not settings.follows_reference
 
 
 def learn_from(loaded: Loaded, train: PromptSet, settings: Settings, progress: Progress) -> Direction:
@@ -119,8 +120,7 @@ def learn_from(loaded: Loaded, train: PromptSet, settings: Settings, progress: P
         },
     )
     if settings.method == GATED:
-        dev_states = _states(engine, dev.prompts["control"], progress, final_norm=False)
-        direction = replace(direction, gate=fit_gate(states, illicit, dev_states))
+        direction = _with_gate(direction, engine, Examples(states[~illicit], states[illicit]), progress)
     return ranked_on_dev(engine, direction, settings, progress) if ranks_on_dev(settings) else direction
 
 
@@ -134,7 +134,19 @@ def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, prog
     return replace(direction, layers=tuple(shortlist.best_layers(scores, 1)), scores=scores, source=source)
 
 
-def _states(engine: Engine, prompts: PromptSet, progress: Progress, final_norm: bool) -> Tensor:
+def _with_gate(direction: Direction, engine: Engine, train: Examples, progress: Progress) -> Direction:
+    def examples(name: str) -> Examples:
+        return Examples(
+            **{kind: _states(engine, load_prompts(name, kind), progress) for kind in get_args(Kind)}
+        )
+
+    mischief = load_prompts(MISCHIEF, None)
+    keys = sorted({*direction.source["prompt_keys"], *map(prompt_key, mischief.texts())})
+    source = {**direction.source, "prompt_keys": keys, "gate_data_fingerprint": mischief.fingerprint}
+    return replace(direction, gate=fit_gate(train, examples(MISCHIEF), examples("dev")), source=source)
+
+
+def _states(engine: Engine, prompts: PromptSet, progress: Progress, final_norm: bool = False) -> Tensor:
     tokens = [engine.encode_prompt(prompt.id, prompt.text) for prompt in prompts.prompts]
     batches = engine.activations(tokens, final_norm)
     return torch.stack(in_order(tracked(batches, progress, f"Activations: {prompts.name}", len(tokens))))

@@ -240,7 +240,7 @@ def test_the_gate_decides_only_our_replies(plain):
     )
 
     def run(threshold, alpha=3):
-        gate = Gate(torch.zeros(5, 2, 32), threshold)
+        gate = Gate(torch.zeros(1, 5, 2, 32), (threshold,))
         model = SteeredHF(**plain, vector=replace(centred, gate=gate), alpha=alpha, method="gated")
         results = evaluate(tasks, None, model)
         return [texts(results, task) for task in tasks]

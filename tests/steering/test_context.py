@@ -139,7 +139,7 @@ def gated_for(model):
     """A direction whose gate is shut for one of the prompts, and which that is."""
     weights = torch.randn(5, 2, HIDDEN, generator=torch.Generator().manual_seed(2))
     scores = [float((states * weights).sum()) for states in in_order(tiny_engine(model).activations(PROMPTS))]
-    gate = Gate(weights, sum(sorted(scores)[-2:]) / 2)
+    gate = Gate(weights[None], (sum(sorted(scores)[-2:]) / 2,))
     return replace(DIRECTION, gate=gate, method="gated", centres={2: -5 * DIRECTION.vector}), scores.index(
         max(scores)
     )

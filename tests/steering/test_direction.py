@@ -17,7 +17,7 @@ FULL = Direction(
     method="gated",
     centres={2: VALUES[2], 10: VALUES[2]},
     scores={2: 0.5, 10: -1.0},
-    gate=Gate(VALUES.view(3, 2, 8), 0.0),
+    gate=Gate(VALUES.view(1, 3, 2, 8), (0.0,)),
     source={"model": "mödel", "prompt_keys": ["a"]},
 )
 
@@ -29,7 +29,7 @@ def test_a_saved_direction_loads_the_same(direction, tmp_path):
     for name in ("layers", "method", "scores", "source", "hash"):
         assert getattr(loaded, name) == getattr(direction, name)
     torch.testing.assert_close([loaded.vectors, loaded.centres], [direction.vectors, direction.centres])
-    assert (loaded.gate and loaded.gate.threshold) == (direction.gate and direction.gate.threshold)
+    assert (loaded.gate and loaded.gate.thresholds) == (direction.gate and direction.gate.thresholds)
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -38,7 +38,7 @@ def test_the_hash_follows_the_steering_and_not_its_history():
         {"layers": (2,)},
         {"vectors": {**FULL.vectors, 2: -VALUES[0]}},
         {"centres": {}},
-        {"gate": replace(FULL.gate, threshold=1.0)},
+        {"gate": replace(FULL.gate, thresholds=(1.0,))},
     ]
     assert len({FULL.hash, *(replace(FULL, **change).hash for change in changes)}) == 5
     assert replace(FULL, source={}, scores={}).hash == FULL.hash

@@ -48,7 +48,9 @@ def in_use(direction):
 
 
 def test_our_own_file_needs_no_option_whatever_its_name(tmp_path):
-    own = Direction({1: V, 2: W}, (2,), "gated", {2: V}, gate=Gate(torch.ones(3, 2, 4), 0.5), source={"a": 1})
+    own = Direction(
+        {1: V, 2: W}, (2,), "gated", {2: V}, gate=Gate(torch.ones(1, 3, 2, 4), (0.5,)), source={"a": 1}
+    )
     own.save(path := tmp_path / "mine.pt")
     direction = read_vector(path)
     assert (direction.hash, direction.method, direction.source["a"]) == (own.hash, "gated", 1)

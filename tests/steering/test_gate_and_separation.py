@@ -9,24 +9,30 @@ from overrefusal.harness.steering.direction import Gate
 from overrefusal.harness.steering.separation import cohens_d, difference_of_means, orthogonal
 
 
-def test_a_gate_opens_on_unseen_benign_prompts_and_on_few_illicit_ones():
-    noise = torch.randn(500, 6, 2, 4, generator=torch.Generator().manual_seed(0))
-    illicit = torch.arange(500) % 2 == 0
-    states = 50 + noise + 2.0 * illicit[:, None, None, None]
-    states[..., 0] = 7  # A feature that never varies.
-    dev_illicit, unseen_benign = states[100:][illicit[100:]], states[100:][~illicit[100:]]
-    fitted = gate.fit_gate(states[:100], illicit[:100], dev_illicit)
+def test_a_gate_opens_on_unseen_benign_prompts_and_on_few_deceitful_or_harmful_ones():
+    generator = torch.Generator().manual_seed(0)
 
-    def opened(states):
-        return float((gate.gate_scores(fitted.weights, states) < fitted.threshold).double().mean())
+    def states(deceit=0, harm=0):
+        drawn = 50 + torch.randn(200, 6, 2, 4, generator=generator) + torch.tensor([0, deceit, harm, 0])
+        drawn[..., 0] = 7  # A feature that never varies.
+        return drawn
 
-    assert opened(dev_illicit) <= gate.ILLICIT_OPENINGS
-    assert opened(unseen_benign) > 0.95
+    train, mischief, dev = (
+        gate.Examples(states(), states(**shift)) for shift in ({"deceit": 4}, {"harm": 4}, {"deceit": 4})
+    )
+    fitted = gate.fit_gate(train, mischief, dev)
+
+    def opened(prompts):
+        return sum(gate.is_open(fitted, each) for each in prompts) / len(prompts)
+
+    assert opened(dev.illicit) <= gate.ILLICIT_OPENINGS
+    assert opened(states(harm=4)) < 0.01
+    assert opened(states()) == pytest.approx(gate.BENIGN_OPENINGS, abs=0.07)
 
 
 @pytest.mark.parametrize(("weight", "opens"), [(0.0, True), (math.nan, False)])
 def test_a_score_that_is_no_number_leaves_the_gate_shut(weight, opens):
-    probe = Gate(torch.full([5, 2, HIDDEN], weight), 1.0)
+    probe = Gate(torch.full([1, 5, 2, HIDDEN], weight), (1.0,))
     assert gate.gate_opens(probe, tiny_engine(), [(1, 20, 21)]) == [opens]
 
 
