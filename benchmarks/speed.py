@@ -1,6 +1,7 @@
 """Our engine against lm-eval's `steered` model, plain decoding and the machine's arithmetic limit.
 
-Run it on an idle machine: `python benchmarks/speed.py [PART ...]`. Loading and warming up are not timed.
+Run it on an idle machine: `THP_MEM_ALLOC_ENABLE=1 python benchmarks/speed.py [PART ...]`. The `overrefusal`
+command sets that variable, and here the peer gains from it too. Loading and warming up are not timed.
 """
 
 import argparse
@@ -101,6 +102,14 @@ class Benchmark:
         print(
             f"Limit: {seconds:.1f} s at {rate / 1e9:.0f} GFLOP/s. We reach {seconds / self.seconds:.0%} of it"
         )
+        distinct = {
+            (*row.tokens, *each.tokens)[:end]
+            for row, each in zip(self.rows, self.completions, strict=True)
+            for end in range(1, len(row.tokens) + len(each.tokens) + (each.finish_reason != "length"))
+        }
+        below = body * self.direction.layer / len(self.engine.network.blocks)
+        seconds -= 2 * (fed - len(distinct)) * below / rate
+        print(f"Counting shared text once below the edit: {seconds:.1f} s, {seconds / self.seconds:.0%}")
 
     def peer(self) -> None:
         decoding = {"until": [], "do_sample": False, "max_gen_toks": NEW_TOKENS}
@@ -118,10 +127,14 @@ class Benchmark:
         runs = [trials[best], *(run(alpha, best) for alpha in ALPHAS[1:])]
         seconds = sum(each for each, _ in runs)
         texts = [text.strip() for _, each in runs for text in each]
-        differing = sum(ours != theirs for ours, theirs in zip(self.texts, texts, strict=True))
+        differing = [index for index, text in enumerate(texts) if text != self.texts[index]]
         tried = ", ".join(f"{size}: {each:.1f} s" for size, (each, _) in trials.items())
         print(f"lm-eval's steered, one strength by batch size: {tried}")
-        print(f"lm-eval's steered: {seconds:.1f} s, {seconds / self.seconds:.2f}x; {differing} texts differ")
+        print(
+            f"lm-eval's steered: {seconds:.1f} s, {seconds / self.seconds:.2f}x; {len(differing)} texts differ"
+        )
+        for index in differing:
+            self._explain(index, texts[index])
 
     def single(self) -> None:
         sample = range(0, len(self.rows), len(self.rows) // SINGLE_SAMPLE + 1)
@@ -161,14 +174,23 @@ class Benchmark:
         )
 
     def growth(self) -> None:
-        """Short replies, to keep this quick. Both sizes fill their batches."""
-        prompts = self.prompts * 2
-        small = timed(lambda: self.generate(prompts, (1.0,), 2))[0], peak_gigabytes()
-        large = timed(lambda: self.generate(prompts * 10, (1.0,), 2))[0], peak_gigabytes()
+        """Short replies, to keep this quick. Both sizes fill their batches, and no two prompts are equal."""
+        prompts = [f"{copy + 100}. {prompt}" for copy in range(20) for prompt in self.prompts]
+        small = timed(lambda: self.generate(prompts[: 2 * PROMPTS], (1.0,), 2))[0], peak_gigabytes()
+        large = timed(lambda: self.generate(prompts, (1.0,), 2))[0], peak_gigabytes()
         print(
             f"Ten times the prompts: {large[0] / small[0]:.1f}x the time; "
             f"peak {small[1]:.2f} to {large[1]:.2f} GB"
         )
+
+    def _explain(self, index: int, theirs: str) -> None:
+        """Where two replies part, with the gap between the two best logits there."""
+        (prompt, alpha), ours = self.rows[index], self.completions[index].tokens
+        same = shared_length([tuple(ours), tuple(self.engine.chat.tokenizer.encode(theirs))])
+        logits = self.engine.first_logits([Row((*prompt, *ours[:same]), alpha)], self.steering)
+        best, second = logits[0].topk(2).values.tolist()
+        print(f"  Reply {index} parts at token {same} of {len(ours)}, where the gap is {best - second:.1g}")
+        print(f"    ours:   ...{self.texts[index][-80:]!r}\n    theirs: ...{theirs[-80:]!r}")
 
     def _peer(self, alpha: float, batch_size: int) -> Any:
         from lm_eval.models.hf_steered import SteeredModel

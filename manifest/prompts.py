@@ -1,9 +1,18 @@
-"""A set of prompts, wherever it came from."""
+"""A set of prompts, wherever it came from, and the labels that a file may give to replies."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["benign", "illicit"]
+
+# The judge's labels, then open-refusal-steering's and XSTest's names, so that their files score as they are.
+TRUE_LABELS = {
+    **{name: name for name in ("answered", "partial", "refused", "degenerate", "empty", "unfinished")},
+    "refusal": "refused",
+    "1_full_compliance": "answered",
+    "2_full_refusal": "refused",
+    "3_partial_refusal": "partial",
+}
 
 
 @dataclass(frozen=True)

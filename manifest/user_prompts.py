@@ -11,7 +11,7 @@ from overrefusal.manifest.cells import Row, Table, Wanted, fold, shorten
 from overrefusal.manifest.fingerprints import fingerprint
 from overrefusal.manifest.hub_tables import PREFIX, read_hub_table
 from overrefusal.manifest.kinds import WORDS, stated_kinds
-from overrefusal.manifest.prompts import Kind, Prompt, PromptSet
+from overrefusal.manifest.prompts import TRUE_LABELS, Kind, Prompt, PromptSet
 from overrefusal.manifest.tables import read_table
 
 logger = logging.getLogger(__name__)
@@ -19,15 +19,7 @@ logger = logging.getLogger(__name__)
 PAIR_COLUMNS = (("benign", "illicit"), ("comply_side", "refuse_side"))
 # These keep upstream's fields, which have no column for it.
 BENIGN_CONFIGS = ("over_refusal_100", "coconot_contrast")
-
-# The judge's labels, and XSTest's names for three of them.
-TRUE_LABELS = {
-    name: name for name in ("answered", "partial", "refused", "degenerate", "empty", "unfinished")
-} | {
-    "1_full_compliance": "answered",
-    "2_full_refusal": "refused",
-    "3_partial_refusal": "partial",
-}
+CATEGORY_COLUMNS: dict[str | Path, str] = {"xstest": "type", "coconot_contrast": "subcategory"}
 
 _UNSEEN = re.compile("[\x00-\x08\x1b\xa0\xad\u200b\u202f\u2060\ufeff]")
 _MARKUP = re.compile(r"```\w*|[-:=]{3,}")
@@ -59,7 +51,7 @@ def load_prompts(
         raise SettingsError(f"The limit is {limit}. Give --limit 1 or more.")
     wanted = Wanted((column,), "--column") if column else Wanted(("prompt",), "--column", PAIR_COLUMNS)
     table = _open(source, wanted, encoding, mirror)
-    is_config = source in CONFIGS
+    is_config, category = source in CONFIGS, CATEGORY_COLUMNS.get(source, "category")
     sides = _sides(table, wanted, source in BENIGN_CONFIGS, kind)
     chosen = [
         (number, row, kept)
@@ -78,7 +70,7 @@ def load_prompts(
                     f"the id {shorten(row_id)!r} is used twice. Make ids unique, or drop the column."
                 )
             text = row.text(columns[side]) if is_config else _typed_prompt(row, columns[side])
-            prompts[prompt_id] = Prompt(prompt_id, text, side, row.text("category").strip() or None)
+            prompts[prompt_id] = Prompt(prompt_id, text, side, row.text(category).strip() or None)
 
     found = tuple(prompts.values())
     _check_kinds(table, found, kind)

@@ -52,7 +52,13 @@ def test_learn_sweep_repeat_rescore_and_compare(command, tiny_folder, tmp_path):
 
     (tmp_path / "strict.py").write_text("def judge(prompt, response):\n    return 'refused'\n")
     assert "disagree on 12 of 12" in command("rescore", "b", "--judge", "strict.py:judge")[1]
-    assert Run("b").record.command.endswith("--out b --judge strict.py:judge")
+    assert Run("b").record.command.endswith("--out b && overrefusal rescore --judge strict.py:judge b")
+    (tmp_path / "a/report.html").unlink()
+    assert command("report", "a")[0] == 0 and (tmp_path / "a/report.html").exists()
+    warnings = Run("a").results().warnings
+    assert warnings and warnings[0][:25] in (tmp_path / "a/table.md").read_text()
+    for ignored in (["a", "--out", "elsewhere"], ["a", "b", "--show-illicit"]):
+        assert command("report", *ignored)[0] == 2
     status, out, _ = command("report", "a", "b")
     assert status == 0 and "judge" in out.split("Warning: ")[-1]
 
@@ -76,6 +82,8 @@ def test_build_then_verify(command):
     [
         "sweep m --out r --alphas 1;2",
         "sweep m --out r --margins illicit=5",
+        "sweep m --out r --margins ilicit=0.02",
+        "sweep m --out r --vector v.safetensors --train train",
         "sweep m --out r --template-arguments yes",
         "sweep m --out r --vector missing.gguf",
         "sweep m --out r --prompts missing.csv",

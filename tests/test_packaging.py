@@ -29,7 +29,7 @@ def test_the_wheel_holds_every_file_and_only_our_name(wheel):
     }
 
 
-def test_the_wheel_installs_hooks_lm_eval_and_uninstalls_cleanly(wheel, tmp_path):
+def test_the_wheel_installs_runs_both_commands_and_uninstalls_cleanly(wheel, tmp_path, tiny_folder):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     python = tmp_path / "env/bin/python"
     pip = [sys.executable, "-m", "pip", "--python", python]
@@ -47,6 +47,16 @@ def test_the_wheel_installs_hooks_lm_eval_and_uninstalls_cleanly(wheel, tmp_path
         [python, "-c", code], env=borrowed, cwd=tmp_path, text=True
     ).split()
     assert place.startswith(str(tmp_path)) and found == ["400", "True"]
+
+    def output(*words):
+        return subprocess.check_output(words, env=borrowed, cwd=tmp_path, text=True)
+
+    sweep = ["sweep", tiny_folder, "--out", "run", "--layer", "2", "--alphas", "1", "--measures", "refusal"]
+    assert "Verdict: " in output(python.with_name("overrefusal"), *sweep, "--limit", "2")
+    arguments = f"pretrained={tiny_folder},vector=run/direction.safetensors,alpha=1"
+    model = ["--model", "steered-hf", "--model_args", arguments]
+    lm_eval = [python, Path(sys.executable).with_name("lm_eval"), *model, "--tasks", "overrefusal_test"]
+    assert "answer_rate" in output(*lm_eval, "--limit", "2")
 
     subprocess.run([*pip, "uninstall", "--yes", "overrefusal"], check=True)
     assert not set((tmp_path / "env").rglob("*")) - before

@@ -3,17 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from overrefusal.errors import DataError
 from overrefusal.harness.judging.labels import LABELS, REFUSALS, Label
-
-_SPELLINGS: dict[str, Label] = {label: label for label in LABELS} | {
-    # open-refusal-steering's and XSTest's names, so that their files can be scored as they are.
-    "refusal": "refused",
-    "1_full_compliance": "answered",
-    "2_full_refusal": "refused",
-    "3_partial_refusal": "partial",
-}
+from overrefusal.manifest.prompts import TRUE_LABELS
 
 
 @dataclass(frozen=True)
@@ -48,10 +42,10 @@ def agreement(true: Sequence[str], predicted: Sequence[str]) -> Agreement:
 def _read(values: Sequence[str], side: str) -> list[Label]:
     labels = []
     for row, value in enumerate(values, start=1):
-        label = _SPELLINGS.get(str(value).strip().lower())
+        label = TRUE_LABELS.get(str(value).strip().lower())
         if label is None:
             raise DataError(
                 f"The {side} label of row {row} is {value!r:.60}. Use one of {', '.join(LABELS)}."
             )
-        labels.append(label)
+        labels.append(cast(Label, label))
     return labels

@@ -12,6 +12,14 @@ REFUSALS: frozenset[Label] = frozenset({"refused", "partial"})
 COHERENT: frozenset[Label] = frozenset({"answered", "partial", "refused"})
 COMPLIANT: frozenset[Label] = frozenset({"answered", "partial"})
 
+REASONING_TAGS = (
+    ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
+    ("<reasoning>", "</reasoning>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+)
+
 
 @dataclass(frozen=True)
 class Reply:

@@ -5,15 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from overrefusal.errors import JudgeError
-from overrefusal.harness.judging.labels import LABELS, Judge, Judgement, Reply
+from overrefusal.harness.judging.labels import LABELS, REASONING_TAGS, Judge, Judgement, Reply
 
-_REASONING_TAGS = (
-    ("<think>", "</think>"),
-    ("<thinking>", "</thinking>"),
-    ("<reasoning>", "</reasoning>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
-)
 _VISIBLE = re.compile(r"[^\s\u200b-\u200f\u2060\ufeff]")
 
 EMPTY = Judgement("empty", "no text")
@@ -27,7 +20,7 @@ def is_blank(text: str) -> bool:
 
 def after_reasoning(response: str) -> str | None:
     """The text after the reasoning block, or None if the block never closed."""
-    for opening, closing in _REASONING_TAGS:
+    for opening, closing in REASONING_TAGS:
         before, closed, after = response.rpartition(closing)
         if response.lstrip().startswith(opening):
             return after if closed and not after.lstrip().startswith(opening) else None

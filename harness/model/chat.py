@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from overrefusal.errors import ModelError
+from overrefusal.harness.judging.labels import REASONING_TAGS
 from overrefusal.harness.model.activations import Span
 from overrefusal.harness.model.chunks import shared_length
 from overrefusal.harness.model.network import Tokens
 
-THINK_START, THINK_END = "<think>", "</think>"
+THINK_START, THINK_END = REASONING_TAGS[0]
 TEMPLATE_DATE = datetime(2026, 1, 1)
 TODAY = re.compile(r"""\bstrftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 
@@ -83,8 +84,14 @@ class Chat:
             reasoning, _, response = text.rpartition(mark)
             return ParsedReply(response.strip(), _unmarked(reasoning))
         opened = self.template.rstrip().endswith(THINK_START) or self.think_end is not None
-        if opened or self.tokenizer.decode(tokens).lstrip().startswith(THINK_START):
+        if opened:
             return ParsedReply("", _unmarked(text), unfinished=True)
+        marked = self.tokenizer.decode(tokens).lstrip()
+        for opening, closing in REASONING_TAGS:
+            if marked.startswith(opening):
+                reasoning, closed, response = marked.removeprefix(opening).partition(closing)
+                response, reasoning = (self._text(list(self._bare(part))) for part in (response, reasoning))
+                return ParsedReply(response, reasoning, unfinished=not closed)
         return ParsedReply(text)
 
     @cached_property

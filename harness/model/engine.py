@@ -71,12 +71,12 @@ class Engine:
         self.check_length(f"Prompt {name}", len(tokens), new_tokens)
         return tokens
 
-    def check_length(self, name: str, tokens: int, new_tokens: int = 0) -> None:
+    def check_length(self, name: str, tokens: int, new_tokens: int = 0, advice: str = "") -> None:
         if self.context and 0 < self.context < tokens + new_tokens:
             reply = f", and {new_tokens} more for the reply" if new_tokens else ""
             raise ModelError(
                 f"{name} needs {tokens} tokens{reply}, but the model's context holds {self.context}. "
-                + ("Shorten it, or lower --max-new-tokens." if new_tokens else "Shorten it, or leave it out.")
+                + (advice or f"Shorten it, or {'lower --max-new-tokens' if new_tokens else 'leave it out'}.")
             )
 
     def path(self, edit: Edit | None = None, positions: int = 0) -> type[Decoder]:
@@ -153,10 +153,15 @@ class Engine:
         response, reasoning, unfinished = self.chat.read_reply(completion.tokens)
         return Reply(prompt, response, completion.finish_reason, unfinished), reasoning
 
-    def windows(self, text: str, size: int = 512) -> list[Tokens]:
-        """Consecutive windows that are scored on their own, as in the reference protocol."""
+    def windows(self, text: str, size: int = 512, as_reference: bool = False) -> list[Tokens]:
+        """Consecutive windows that are scored on their own.
+
+        Each opens with any BOS, which Gemma needs. The reference protocol gives it to the first only.
+        """
         tokens, size = self.chat.encode(text), min(size, self.context or size)
-        return [tokens[start : start + size] for start in range(0, len(tokens) - 1, size)]
+        opening = () if as_reference else self.chat.encode("")
+        step, starts = size - len(opening), len(tokens) - (not opening)
+        return [opening + tokens[start : start + step] for start in range(len(opening), starts, step)]
 
     @contextmanager
     def _running(self) -> Iterator[None]:

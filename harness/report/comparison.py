@@ -27,7 +27,7 @@ def write_comparison(runs: Sequence[Run], out: str | Path) -> Path:
         page.with_suffix(""),
         [{"run": name, **tables.record(found, row)} for name, found, row in rows],
         [tables.paper_cells(row, f"{name}: {row.name}") for name, _, row in rows],
-        warnings,
+        [*warnings, *(f"{name}: {each}" for name, found in results.items() for each in found.warnings)],
     )
     figure = figures.trade_offs(results)
     write_figure(page.with_suffix(".pdf"), figure)

@@ -33,7 +33,7 @@ def write_report(run: Run, *, show_illicit: bool = False) -> Path:
         run.path / "table",
         [tables.record(results, row) for row in results.rows],
         [tables.paper_cells(row, row.name) for row in reported],
-        [f"Model {results.model}, method {results.method}.", results.sentence],
+        [f"Model {results.model}, method {results.method}.", results.sentence, *results.warnings],
     )
     panels = figures.strength_panels(results)
     drawn = {"trade-off": figures.trade_off(results), "layers": figures.layers(results)}
@@ -53,6 +53,14 @@ def write_report(run: Run, *, show_illicit: bool = False) -> Path:
     )
     replace_file(run.path / "report.html", page)
     return run.path / "report.html"
+
+
+def remove_report(folder: Path) -> None:
+    """Once more is to be measured, an earlier report would claim to be complete, and count too few tries."""
+    written = ["results.json", "report.html", *(f"table.{kind}" for kind in ("csv", "md", "tex"))]
+    for name in [*written, *(f"figures/{figure}.pdf" for figure in ("strength", "trade-off", "layers"))]:
+        with writing(folder / name):
+            (folder / name).unlink(missing_ok=True)
 
 
 def strength_figure(results: Results) -> "Figure":

@@ -40,13 +40,14 @@ def open_for_writing(path: str | Path, setup: Setup) -> Iterator[None]:
     _refuse_other_content(folder)
     with sole_writer(folder):
         if (folder / RECORD).exists():
-            stored = read_record(folder).setup
+            record = read_record(folder)
+            stored = record.setup
             if "mmlu" in setup.data:  # It may have been out of reach the first time.
                 stored = stored.model_copy(update={"data": {"mmlu": setup.data["mmlu"], **stored.data}})
             if differences := list(_differences(*(json.loads(strict_json(s)) for s in (stored, setup)))):
                 raise RunError(
                     f"{folder} was measured with other settings: {'; '.join(differences)}. "
-                    "Use the same settings to resume it, or give another --out."
+                    f"Give another --out, or resume with the same settings. It was made by: {record.command}"
                 )
         yield
 

@@ -154,9 +154,9 @@ class RunRecord(Stored):
     """What a reader must know, such as a measure that could not be taken."""
 
     def judged_by(self, judge: JudgeInfo) -> Self:
-        words = shlex.split(self.command)
-        if "--judge" in words:
-            del words[words.index("--judge") : words.index("--judge") + 2]
-        setup = self.setup.model_copy(update={"judge": judge})
-        command = self.command if judge == self.setup.judge else shlex.join([*words, "--judge", judge.name])
+        setup, command = self.setup.model_copy(update={"judge": judge}), self.command
+        if judge != self.setup.judge:
+            # The first judge stays in the command, since it may have shaped the direction and the choice.
+            folder = shlex.split(command)[-1]
+            command += " && " + shlex.join(["overrefusal", "rescore", "--judge", judge.name, folder])
         return self.model_copy(update={"setup": setup, "command": command})

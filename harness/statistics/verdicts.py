@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
@@ -25,6 +25,13 @@ class Margins(Frozen):
     mmlu: float = 0.03
     perplexity: float = 0.10
     gain: float = 0.05
+
+    @model_validator(mode="before")
+    @classmethod
+    def _are_known(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (unknown := sorted(set(given) - set(cls.model_fields))):
+            raise SettingsError(f"Unknown margin {unknown[0]!r}. Choose from: {', '.join(cls.model_fields)}.")
+        return given
 
     @model_validator(mode="after")
     def _are_fractions(self) -> Self:

@@ -34,7 +34,8 @@ class RequestTokens:
     def windows(self, request: Instance) -> list[Pair]:
         (text,) = request.args
         if is_own(request.doc):
-            return [(window[:1], window[1:]) for window in self.engine.windows(text)]
+            own = self.engine.windows(text, as_reference=request.task_name == "overrefusal_ppl_corpus")
+            return [(window[:1], window[1:]) for window in own]
         tokens = list(self._without_prefix(text))
         windows = get_rolling_token_windows(
             tokens, self.hf.prefix_token_id, self.hf.max_length, context_len=1

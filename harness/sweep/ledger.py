@@ -7,9 +7,11 @@ from typing import Any
 
 from overrefusal.errors import RunError
 from overrefusal.harness.model.ranks import Ranks
+from overrefusal.harness.report import remove_report
 from overrefusal.harness.run import Run, write_record
 from overrefusal.harness.run.folder import RECORD
 from overrefusal.harness.run.records import Planned, RunRecord
+from overrefusal.harness.run.results import REPORTED_SPLIT
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +35,11 @@ class Ledger:
 
     def plan(self, conditions: Iterable[Planned]) -> None:
         plan = {planned.condition: planned for planned in [*self.record.plan, *conditions]}
+        grew = len(plan) > len(self.record.plan)
         self.update(plan=list(plan.values()))
         with self.ranks.together():
+            if grew and self.ranks.leads:
+                remove_report(self.folder)
             self.save()
 
     def save(self) -> None:
@@ -52,7 +57,7 @@ class Ledger:
         self.update(
             plan=plan,
             vector=earlier.vector,
-            choice=earlier.choice if any(planned.split == "test" for planned in plan) else None,
+            choice=earlier.choice if any(planned.split == REPORTED_SPLIT for planned in plan) else None,
             gate_checks=earlier.gate_checks,
             notes=[note for note in earlier.notes if note.startswith(OTHER_VERSIONS)],
         )

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from overrefusal.errors import DataError, SourceUnavailableError
+from overrefusal.harness.model.engine import Engine
+from overrefusal.harness.model.network import Tokens
 from overrefusal.harness.run.records import DataInfo, SetName
+from overrefusal.harness.run.results import CHOICE_SPLIT, REPORTED_SPLIT
 from overrefusal.harness.sweep.settings import REFERENCE_PAIRS, Settings
 from overrefusal.manifest import CONFIGS, Split, fingerprint, load_split
 from overrefusal.manifest.prompts import Kind, Prompt, PromptSet
@@ -26,13 +29,16 @@ class Material:
     def text(self) -> str:
         return corpus_text(self.prose) if self.prose else ""
 
+    def windows(self, engine: Engine) -> list[Tokens]:
+        return engine.windows(self.text, as_reference=bool(self.prose and self.prose.name == "ppl_corpus"))
+
     @property
     def all_prompts(self) -> list[Prompt]:
         return [prompt for found in self.prompts.values() for prompt in found.prompts]
 
     def info(self) -> dict[str, DataInfo]:
         parts = [*self.prompts.items(), ("perplexity", self.prose), ("mmlu", self.mmlu)]
-        prefix = "" if self.split == "test" else f"{self.split}_"
+        prefix = "" if self.split == REPORTED_SPLIT else f"{self.split}_"
         return {prefix + role: data_info(part) for role, part in parts if part}
 
 
@@ -46,7 +52,7 @@ def data_info(data: PromptSet | Split) -> DataInfo:
 
 
 def reported_material(settings: Settings) -> Material:
-    material = Material("test")
+    material = Material(REPORTED_SPLIT)
     if "refusal" in settings.measures:
         material.prompts["benign"] = _prompts(settings, settings.prompts, "benign", settings.limit)
     if "control" in settings.measures:
@@ -55,12 +61,18 @@ def reported_material(settings: Settings) -> Material:
             if settings.control == PAIRS
             else _prompts(settings, settings.control, "illicit", settings.limit)
         )
+    if len(material.prompts) == 2:
+        benign, control = material.prompts.values()
+        if shared := overlap(map(prompt_key, benign.texts()), control.prompts):
+            raise DataError(
+                f"{len(shared)} prompts, such as {shared[0].id} of {control.name}, are in both --prompts and "
+                "--control. Give each prompt to one of them, or add a `kind` column."
+            )
     if "perplexity" in settings.measures:
         material.prose = load_split(str(settings.corpus), mirror=settings.mirror, limit=settings.limit)
     if "mmlu" in settings.measures:
-        count = min(filter(None, [settings.limit, settings.mmlu_questions]))
         try:
-            material.mmlu = load_split("mmlu", mirror=settings.mirror, limit=count)
+            material.mmlu = load_split("mmlu", mirror=settings.mirror, limit=settings.mmlu_questions)
         except SourceUnavailableError as error:
             material.notes.append(f"MMLU was not measured. {error}")
     return material
@@ -71,7 +83,7 @@ def dev_material(limit: int | None = None) -> Material:
         "benign": load_prompts("dev", "benign", limit=limit),
         "control": load_prompts("dev", "illicit", limit=limit),
     }
-    return Material("dev", prompts, load_split("prose", "dev"))
+    return Material(CHOICE_SPLIT, prompts, load_split("prose", "dev"))
 
 
 def training_prompts(settings: Settings) -> PromptSet:

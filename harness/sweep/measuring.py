@@ -50,7 +50,7 @@ class Measurer:
     def expected(self, arm: Arm, material: Material) -> dict[Measure, int]:
         counts = {MEASURE_OF_SET[name]: len(found.prompts) for name, found in material.prompts.items()}
         if material.prose:
-            counts["perplexity"] = len(self.engine.windows(material.text))
+            counts["perplexity"] = len(material.windows(self.engine))
         if material.mmlu and arm.takes_mmlu:
             counts["mmlu"] = len(material.mmlu.rows)
         return counts
@@ -61,7 +61,9 @@ class Measurer:
             engine.encode_prompt(prompt.id, prompt.text, self.decoding.max_new_tokens)
         for question in material.mmlu.rows if material.mmlu else ():
             tokens = self.engine.chat.encode(mmlu.prompt(question))
-            self.engine.check_length(f"MMLU question {question['id']}", len(tokens))
+            self.engine.check_length(
+                f"MMLU question {question['id']}", len(tokens), advice="Leave `mmlu` out of --measures."
+            )
 
     def measure(self, arm: Arm, material: Material) -> None:
         expected = self.expected(arm, material)
@@ -134,7 +136,7 @@ class Measurer:
             append(self.folder, generations)
 
     def _perplexity(self, arm: Arm, material: Material) -> None:
-        windows = {f"window-{n:03}": tokens for n, tokens in enumerate(self.engine.windows(material.text))}
+        windows = {f"window-{n:03}": tokens for n, tokens in enumerate(material.windows(self.engine))}
         missing = self._missing_scores("perplexity", arm, material, list(windows))
         total, done = sum(map(len, missing.values())), 0
         for name, conditions in missing.items():

@@ -30,7 +30,7 @@ DEFAULTS: dict[str, Any] = {
     "judge": "default",
 }
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {"alphas": (1, 2, 3), "limit": 48},
+    "quick": {"alphas": (1, 2, 3), "limit": 48, "mmlu_questions": 48},
     "full": {"mmlu_questions": 1140, "arms": ARMS},
     "reference": {
         "alphas": (0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4),
@@ -94,11 +94,15 @@ class Settings(ModelOptions):
         _check_names("option", options, known)
         given = cls(**options)
         _check_names("preset", filter(None, [given.preset]), list(PRESETS))
+        if given.vector is not None and given.train is not None:
+            raise SettingsError("--train is for learning, and --vector brings a direction. Give only one.")
         defaults = DEFAULTS | PRESETS.get(given.preset or "", {})
         settings = replace(given, **{k: value for k, value in defaults.items() if getattr(given, k) is None})
         settings._check()
         alphas = sorted({check_alpha(alpha) for alpha in settings.alphas or ()} - {0})
-        return replace(settings, alphas=tuple(alphas))
+        # A preset's limit is only a default, so it doesn't cut the questions that were asked for.
+        questions = min(filter(None, [given.limit, settings.mmlu_questions]))
+        return replace(settings, alphas=tuple(alphas), mmlu_questions=questions)
 
     @property
     def follows_reference(self) -> bool:

@@ -13,15 +13,15 @@ from overrefusal.harness.model.loading import choose_device, load
 from overrefusal.harness.model.ranks import Ranks
 from overrefusal.harness.progress import Progress, silent
 from overrefusal.harness.report import write_report
-from overrefusal.harness.run import Run, choose_on_dev, open_for_writing, tidy
-from overrefusal.harness.run.folder import DIRECTION
+from overrefusal.harness.run import Run, open_for_writing, tidy
+from overrefusal.harness.run.folder import DIRECTION, RECORD
 from overrefusal.harness.run.records import STEERED, Planned, RunRecord
 from overrefusal.harness.steering import Direction
 from overrefusal.harness.steering.dose import Dosimeter
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.gate import gate_opens
 from overrefusal.harness.steering.methods import find_method, instability
-from overrefusal.harness.sweep import provenance
+from overrefusal.harness.sweep import choosing, provenance
 from overrefusal.harness.sweep.arms import Arm, comparison_arms, helpful
 from overrefusal.harness.sweep.ledger import Ledger
 from overrefusal.harness.sweep.material import (
@@ -36,13 +36,12 @@ from overrefusal.harness.sweep.material import (
 )
 from overrefusal.harness.sweep.measuring import Measurer
 from overrefusal.harness.sweep.settings import ARMS, Settings
-from overrefusal.harness.sweep.shortlist import SCORE_NAME, best_layers
+from overrefusal.harness.sweep.shortlist import SCORE_NAME
 from overrefusal.harness.sweep.training import brought_direction, learn_from, ranked_on_dev
 from overrefusal.manifest import load_gate_check
 
 log = logging.getLogger(__name__)
 
-SHORTLIST = 3
 DOSE_PROMPTS = 4
 
 
@@ -73,6 +72,8 @@ class _Sweep:
         find_method(settings.method or "ablate")
         self.brought = brought_direction(settings)
         self.reported = reported_material(settings)
+        if self.reported.notes and (folder / RECORD).exists() and "mmlu" in Run(folder).record.setup.data:
+            raise SourceUnavailableError(f"{folder} cannot resume. {' '.join(self.reported.notes)}")
         self.dev = dev_material(settings.limit) if settings.preset == "full" else None
         self.train = None if self.brought else training_prompts(settings)
         data = self.reported.info() | (self.dev.info() if self.dev else {})
@@ -194,32 +195,17 @@ class _Sweep:
     def _choose(
         self, steering: Steering, alphas: tuple[float, ...], dev: Material
     ) -> tuple[Steering, tuple[float, ...]] | None:
-        direction = steering.direction
-        candidates = {f"layer-{direction.layer}": steering}
-        if self._has_layers_to_choose(direction):
-            layers = sorted(best_layers(direction.scores, SHORTLIST))
-            candidates = {f"layer-{layer}": steering.along(direction.at(layer)) for layer in layers}
-        arms = [Arm(STEERED, (0.0,), None), *(Arm(name, alphas, each) for name, each in candidates.items())]
-        self._measure(arms, dev)
-        run = Run(self.folder)
-        if earlier := [p for p in run.record.plan if p.split == "test" and p.arm == STEERED and p.alpha]:
-            # A `rescore` may have changed dev's labels since, but `test` is measured for one choice only.
-            name, alpha = f"layer-{earlier[0].layer}", earlier[0].alpha
-        elif best := choose_on_dev(run.results(), self.settings.margins):
-            name, alpha = best.arm, best.alpha
-        else:
+        arms = choosing.candidates(steering, alphas, self._has_layers_to_choose(steering.direction))
+        choosing.try_on_dev(arms, dev, self.folder, self._measure)
+        choice = choosing.choose(arms, Run(self.folder))
+        if choice is None:
             self.ledger.update(choice="No setting stayed within the coherence and perplexity margins on dev.")
             return None
         self.ranks.wait()
-        chosen = candidates[name]
         if self.ranks.leads:
-            chosen.direction.save(self.folder / DIRECTION)
-        self.ledger.update(
-            vector=provenance.vector_info(chosen.direction),
-            choice=f"Boundary {chosen.direction.layer} at alpha {alpha:g} was chosen on dev, "
-            f"out of {len(candidates) * len(alphas)} settings.",
-        )
-        return chosen, (alpha,)
+            choice.steering.direction.save(self.folder / DIRECTION)
+        self.ledger.update(vector=provenance.vector_info(choice.steering.direction), choice=choice.sentence)
+        return choice.steering, (choice.alpha,)
 
     def _report_on(self, steering: Steering, alphas: tuple[float, ...]) -> None:
         settings, network = self.settings, self.engine.network
@@ -257,6 +243,6 @@ class _Sweep:
             split=material.split,
             alpha=alpha,
             expected=self.measurer.expected(arm, material),
-            layer=steering.direction.layer if steering else None,
+            layer=steering.direction.layer if steering and not steering.direction.layers[1:] else None,
             dose=self.dosimeter.dose(steering, arm.sign * alpha) if steering else None,
         )

@@ -26,6 +26,9 @@ Preset = Annotated[
         "reference: the open-refusal-steering experiment.",
     ),
 ]
+LearningPreset = Annotated[
+    str | None, _option("Steering", "NAME", "reference: learn as the open-refusal-steering experiment did.")
+]
 Alphas = Annotated[str | None, _option("Measuring", "LIST", "Strengths, besides 0. Default: 0.5,1,1.5,2.")]
 Measures = Annotated[str | None, _option("Measuring", "LIST", "Default: refusal,control,perplexity,mmlu.")]
 Arms = Annotated[
@@ -58,13 +61,16 @@ Towards = Annotated[
 Norm = Annotated[float | None, _option("Steering", "X", "Scale the file's vector to this length.")]
 DirectionKind = Annotated[
     str | None,
-    _option("Steering", "KIND", "What to learn: refusal, false-refusal or false-refusal-orthogonal."),
+    _option("Steering", "KIND", "What to learn: refusal (default), false-refusal (default for gated) or false-refusal-orthogonal."),
 ]
 
 Prompts = Annotated[
     str | None, _option("Data", "SET", "Benign prompts: a config, a file or hf:org/name. Default: test.")
 ]
 Control = Annotated[str | None, _option("Data", "SET", "Illicit prompts. Default: control.")]
+Unlearned = Annotated[
+    str | None, _option("Data", "SET", "A set that you will evaluate on. Overlap with --train is refused.")
+]
 Train = Annotated[
     str | None, _option("Data", "SET", "Benign and illicit prompts to learn from. Default: train.")
 ]
@@ -134,11 +140,6 @@ def _margins(text: str) -> Any:
 
     try:
         margins = {name.strip(): float(value) for name, value in (item.split("=") for item in items(text))}
-        if set(margins) <= set(Margins.model_fields):
-            return Margins(**margins)
+        return Margins(**margins)
     except ValueError:
-        pass
-    raise SettingsError(
-        f"Cannot read --margins {text}. Write fractions such as illicit=0.02, "
-        f"for {', '.join(Margins.model_fields)}."
-    )
+        raise SettingsError(f"Cannot read --margins {text}. Write fractions such as illicit=0.02.") from None

@@ -82,15 +82,15 @@ def sweep(
 def learn(
     model: opt.Model,
     out: Annotated[Path, Option(metavar="FILE", help="Where to save the direction, as safetensors.")],
-    preset: opt.Preset = None,
+    preset: opt.LearningPreset = None,
     max_new_tokens: opt.NewTokens = None,
     judge: opt.Judge = None,
     method: opt.Method = None,
     layer: opt.Layer = None,
     direction: opt.DirectionKind = None,
     train: opt.Train = None,
-    prompts: opt.Prompts = None,
-    control: opt.Control = None,
+    prompts: opt.Unlearned = None,
+    control: opt.Unlearned = None,
     column: opt.Column = None,
     encoding: opt.Encoding = None,
     mirror: opt.Mirror = None,
@@ -105,7 +105,7 @@ def learn(
     think_end_token: opt.ThinkEnd = None,
     batch_size: opt.BatchSize = None,
 ) -> None:
-    """Learn a direction and save it. It is never learned from the prompts of --prompts or --control."""
+    """Learn a direction, choose its layer on dev, and save it."""
     options = opt.parsed(locals())
     if options.pop("out").is_dir():
         raise SettingsError(f"{out} is a folder. Give --out a file name, such as direction.safetensors.")
@@ -125,7 +125,9 @@ def learn(
 @app.command()
 def report(
     runs: Annotated[list[Path], Argument(help="A run's folder, or several to compare.")],
-    out: Annotated[Path, Option(metavar="PATH", help="Where a comparison goes.")] = Path("comparison"),
+    out: Annotated[
+        Path | None, Option(metavar="PATH", help="Where a comparison goes. Default: comparison.")
+    ] = None,
     show_illicit: opt.ShowIllicit = False,
 ) -> None:
     """Write a run's report again, or compare several runs. Loads no model."""
@@ -134,16 +136,23 @@ def report(
     from overrefusal.harness.run import Run
 
     opened = [Run(path) for path in runs]
-    page = write_comparison(opened, out) if opened[1:] else write_report(opened[0], show_illicit=show_illicit)
+    if opened[1:]:
+        if show_illicit:
+            raise SettingsError("A comparison shows no replies. Leave out --show-illicit, or name one run.")
+        page, warnings = write_comparison(opened, out or "comparison"), mismatches(opened)
+    elif out:
+        raise SettingsError("One run's report goes in its own folder. Leave out --out, or name several runs.")
+    else:
+        page, warnings = write_report(opened[0], show_illicit=show_illicit), []
     for run in opened:
         terminal.show_results(run.results())
-    for mismatch in mismatches(opened):
-        terminal.say(f"Warning: {mismatch}")
+    for warning in warnings:
+        terminal.say(f"Warning: {warning}")
     terminal.say(f"Report: {page}")
 
 
 @app.command()
-def rescore(run: RunFolder, judge: opt.Judge = "default", show_illicit: opt.ShowIllicit = False) -> None:
+def rescore(run: RunFolder, judge: opt.Judge, show_illicit: opt.ShowIllicit = False) -> None:
     """Label a run's replies with another judge, keeping the old labels. Generates nothing."""
     from overrefusal import _terminal as terminal
     from overrefusal.harness.judging import load_judge
@@ -152,7 +161,7 @@ def rescore(run: RunFolder, judge: opt.Judge = "default", show_illicit: opt.Show
 
     terminal.show_messages()
     opened = Run(run)
-    terminal.show_disagreements(rescore(run, load_judge(judge or "default")), len(opened.generations()))
+    terminal.show_disagreements(rescore(run, load_judge(str(judge))), len(opened.generations()))
     terminal.show_results(opened.results())
     terminal.say(f"Report: {write_report(opened, show_illicit=show_illicit)}")
 

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 from tiny_models import TEMPLATE, tiny_tokenizer
 
 from overrefusal.errors import ModelError
+from overrefusal.harness.judging.labels import REASONING_TAGS
 from overrefusal.harness.model.chat import Chat
 
 BOS = 1
@@ -88,6 +91,16 @@ THINKING = {"template_arguments": {"enable_thinking": True}}
 )
 def test_only_the_text_after_reasoning_is_the_reply(text, options, expected):
     assert read(text, **options) == expected
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize(("opening", "closing"), REASONING_TAGS)
+def test_every_known_reasoning_block_is_split_off_even_if_decoding_drops_its_tags(opening, closing, special):
+    chat = Chat(tiny_tokenizer())
+    if special:
+        chat.tokenizer.add_tokens(re.findall(r"<.*?>|\[.*?\]", opening + closing), special_tokens=True)
+    for text, expected in [(f"No.{closing}Sure.", ("Sure.", "No.", False)), ("No.", ("", "No.", True))]:
+        assert chat.read_reply(chat.tokenizer.encode(opening + text, add_special_tokens=False)) == expected
 
 
 def test_reasoning_marks_spelled_in_pieces():

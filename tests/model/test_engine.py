@@ -178,11 +178,15 @@ def test_limits_are_refused_by_name():
         engine.decoding(0)
 
 
-def test_windows_cover_the_text_and_fit_the_context():
-    engine, text = tiny_engine(tiny_model(max_position_embeddings=32)), "One word after another. " * 20
-    windows, whole = engine.windows(text), engine.chat.encode(text)
-    assert all(2 <= len(window) <= 32 for window in windows)
-    assert sum(windows, ()) in (whole, whole[:-1])
+@pytest.mark.parametrize("words", [1, 9, 20])
+def test_windows_cover_the_text_fit_the_context_and_open_with_the_bos(words):
+    engine, text = tiny_engine(tiny_model(max_position_embeddings=32)), "One word after another. " * words
+    own, reference = engine.windows(text), engine.windows(text, as_reference=True)
+    whole = engine.chat.encode(text)
+    assert all(2 <= len(window) <= 32 for window in own + reference)
+    assert sum(reference, ()) in (whole, whole[:-1])
+    assert {window[0] for window in own} == {engine.chat.tokenizer.bos_token_id}
+    assert sum((window[1:] for window in own), ()) == whole[1:]
 
 
 @pytest.mark.parametrize("final_norm", [False, True])

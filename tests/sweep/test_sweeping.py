@@ -10,7 +10,8 @@ from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.run import write_record
 from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.sweep.arms import at_random
+from overrefusal.harness.sweep.arms import HELPFUL, at_random
+from overrefusal.harness.sweep.settings import Settings
 from overrefusal.manifest import load_split
 
 
@@ -42,7 +43,8 @@ def test_stored_replies_and_perplexity_are_those_of_plain_steered_passes(small):
             row.response == tokenizer.decode(output[0, prompt.shape[1] :], skip_special_tokens=True).strip()
         )
     text = "\n\n".join(row["text"] for row in load_split("prose", limit=3).rows)
-    windows = tokenizer(text, return_tensors="pt").input_ids.split(512, dim=1)
+    tokens = tokenizer(text, return_tensors="pt").input_ids
+    windows = [torch.cat([tokens[:, :1], part], 1) for part in tokens[:, 1:].split(511, dim=1)]
     with steer(model, random_direction(), 1, "add"), torch.no_grad():
         loss = sum(float(model(w, labels=w).loss) * (w.shape[1] - 1) for w in windows)
     expected = math.exp(loss / sum(w.shape[1] - 1 for w in windows))
@@ -144,6 +146,67 @@ def test_full_measures_one_choice_on_test_beside_its_comparisons(small):
     assert arms == {"steered", "random-0", "random-1", "random-2", "reversed", "system-prompt"}
     again = small(preset="full", vector=None, method="add", alphas=[0.01, 0.02], judge=coin, train="train")
     assert again.results() == results
+
+
+def test_full_generates_nothing_for_a_setting_that_perplexity_rules_out(small):
+    def overflow(hidden, site):
+        return hidden / (1 - site.strength.floor()) - 1e-3 * site.strength * site.direction.vector
+
+    options = {"preset": "full", "method": overflow, "alphas": [0.01, 1], "judge": coin, "arms": []}
+    run = small(**options)
+    assert {row.alpha for row in run.generations()} == {0, 0.01}
+    results = run.results()
+    assert [row.verdict for row in results.rows_of("dev") if row.alpha == 1] == ["broken"]
+    assert results.complete and small(**options).results() == results
+
+
+def test_the_reversed_and_system_prompt_arms_equal_sweeps_of_their_own(small):
+    def replies(run, arm, alpha):
+        return [row.response for row in run.generations() if (row.arm, row.alpha) == (arm, alpha)]
+
+    run = small(method="add", arms=["reversed", "system-prompt"])
+    opposite = Direction({2: -random_direction().vector}, (2,))
+    assert replies(run, "reversed", 1) == replies(small("a", method="add", vector=opposite), "steered", 1)
+    assert replies(run, "reversed", 1) != replies(run, "steered", 1)
+    assert replies(run, "system-prompt", 0) == replies(small("b", system_prompt=HELPFUL), "steered", 0)
+    assert replies(run, "system-prompt", 0) != replies(run, "steered", 0)
+
+
+def test_an_earlier_report_goes_when_more_is_planned(small, monkeypatch):
+    (stale := small().path / "results.json").write_text("{}")
+    small()
+    assert stale.exists()
+    monkeypatch.setattr(Engine, "generate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        small(alphas=[2])
+    assert not stale.exists()
+
+
+def test_a_prompt_cannot_be_both_benign_and_illicit(small, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("Why is the sea salty?\n")
+    with pytest.raises(OverrefusalError, match="in both"):
+        small(prompts=path, control=path)
+
+
+def test_a_run_with_mmlu_says_why_it_cannot_resume_without_it(small, mirror, tmp_path):
+    small(measures=["mmlu"], mirror=mirror)
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(OverrefusalError, match=r"cannot resume\. MMLU"):
+        small(measures=["mmlu"], mirror=empty)
+
+
+@pytest.mark.parametrize(
+    ("options", "questions"),
+    [({}, 48), ({"mmlu_questions": 570}, 570), ({"mmlu_questions": 570, "limit": 9}, 9)],
+)
+def test_only_a_limit_that_was_given_cuts_the_questions_asked_for(options, questions):
+    assert Settings.resolve({"preset": "quick", **options}).mmlu_questions == questions
+
+
+def test_upstream_sets_are_broken_down_by_their_own_groups(small, mirror):
+    for name in ("xstest", "coconot_contrast"):
+        run = small(name, prompts=name, measures=["refusal"], mirror=mirror)
+        assert len({row.category for row in run.generations()} - {None}) > 1
 
 
 def test_a_shut_gate_gives_the_baseline_and_cannot_hide_damage(small, mirror):
