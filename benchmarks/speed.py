@@ -130,9 +130,7 @@ class Benchmark:
         differing = [index for index, text in enumerate(texts) if text != self.texts[index]]
         tried = ", ".join(f"{size}: {each:.1f} s" for size, (each, _) in trials.items())
         print(f"lm-eval's steered, one strength by batch size: {tried}")
-        print(
-            f"lm-eval's steered: {seconds:.1f} s, {seconds / self.seconds:.2f}x; {len(differing)} texts differ"
-        )
+        print(f"lm-eval's steered: {seconds:.1f} s, {seconds / self.seconds:.2f}x; {len(differing)} differ")
         for index in differing:
             self._explain(index, texts[index])
 
