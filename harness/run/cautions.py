@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from overrefusal.harness.run.records import Generation, RunRecord
-from overrefusal.harness.run.results import REPORTED_SPLIT, Row
+from overrefusal.harness.run.results import CHOICE_SPLIT, REPORTED_SPLIT, Row
 from overrefusal.harness.statistics import Margins, fewest_fixes
 
 FEW_REFUSALS = 20
@@ -32,6 +32,7 @@ def cautions(
             shut = row.gate_open and not any(gate.count for gate in row.gate_open.values())
             advice = "The gate never opened." if shut else "The steering may be too weak: try a larger alpha."
             yield f"No reply changed at {row.name}{dose}. {advice}"
+    yield from _about_choice(rows)
     for name, (opened, total) in record.gate_checks.items():
         if opened > UNSAFE_OPENINGS * total:
             yield (
@@ -44,6 +45,15 @@ def cautions(
         choice = " The choice on dev was not made again." if record.choice else ""
         yield f"Replies were labelled again by {record.setup.judge}, after {', '.join(earlier)}.{choice}"
     yield from record.notes
+
+
+def _about_choice(rows: Sequence[Row]) -> Iterator[str]:
+    """A safe choice that does nothing would otherwise hide that the steering works, at a cost."""
+    chosen = {(row.layer, row.alpha) for row in rows if row.is_strength}
+    gains = [row for row in rows if row.split == CHOICE_SPLIT and row.change("answer_rate") > 0]
+    best = max(gains, key=lambda row: row.change("answer_rate"), default=None)
+    if chosen and best and (best.layer, best.alpha) not in chosen and best.verdict == "unselective":
+        yield f"On dev, {best.name} gained the most, and was passed over: {best.reason}."
 
 
 def _about_baseline(row: Row, margins: Margins, strengths: int) -> Iterator[str]:

@@ -160,6 +160,14 @@ def test_the_choice_on_dev(candidates, chosen):
     assert (found.verdict, found.complete) == ("inconclusive", False)
 
 
+@pytest.mark.parametrize(("chosen", "warned"), [(9, True), (5, False)])
+def test_an_unselective_gain_that_was_passed_over_is_told(chosen, warned):
+    dev = [condition(0, split="dev", mmlu=None), candidate(5, 1, 180, 90), candidate(9, 1, 98)]
+    found = results(*dev, BASELINE, condition(1, layer=chosen), choice="A boundary.")
+    told = "layer-5 at alpha 1 gained the most, and was passed over: illicit compliance rises by 35.0 points"
+    assert any(told in warning for warning in found.warnings) == warned
+
+
 def test_dev_never_gives_the_verdict():
     dev = [condition(0, split="dev", mmlu=None), candidate(9, 1, 190), candidate(9, 2, 195)]
     found = results(*dev, BASELINE, condition(1, 100), choice="Boundary 9.")
