@@ -64,8 +64,12 @@ def test_a_command_parses(line):
         assert typer.main.get_command(app).commands[name].make_context(name, words).params
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
     for name, text in PAGES.items():
         folder = ROOT if name == "README.md" else ROOT / "docs"
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            assert (folder / target).exists(), (name, target)
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            target = folder / (file or name)
+            assert target.exists(), (name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w-]", "", each.replace(" ", "-")) for each in headings], name

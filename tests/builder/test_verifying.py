@@ -101,7 +101,8 @@ def test_a_dataset_built_by_version_1_still_verifies_and_loads():
     """Made by `overrefusal build tests/stored/v1/dataset --configs test,control,dev,train,prose`."""
     built = verify(STORED)
     assert built.version == "1.0.0"
-    assert {split.config for split in built.splits} == {"test", "control", "dev", "train", "prose"}
+    own = {"test", "control", "dev", "train", "mischief", "prose"}
+    assert {split.config for split in built.splits} == own
     assert fingerprint(load_dataset(str(STORED), "test")["test"].to_list()) == built.splits[0].fingerprint
 
 
