@@ -10,7 +10,7 @@ import pytest
 from tiny_models import random_direction
 
 from overrefusal import Run
-from overrefusal.cli import main
+from overrefusal.cli import app, main
 
 SMALL = ["--limit", "3", "--max-new-tokens", "6", "--alphas", "1", "--judge", "reference"]
 SMALL += ["--measures", "refusal,control,perplexity"]
@@ -96,6 +96,13 @@ def test_build_then_verify(command):
 def test_a_mistake_is_one_message_and_status_2(command, words):
     status, out, err = command(*words.split())
     assert (status, out) == (2, "") and err.startswith("Error: ") and "Traceback" not in err
+
+
+@pytest.mark.parametrize("name", [info.callback.__name__ for info in app.registered_commands])
+def test_no_help_is_cut_short_in_80_columns(name):
+    words = [sys.executable, "-m", "overrefusal", name, "--help"]
+    page = subprocess.check_output(words, env=os.environ | {"COLUMNS": "80"}, text=True)
+    assert "--help" in page and "…" not in page
 
 
 def test_help_and_importing_the_package_load_nothing_heavy():

@@ -43,7 +43,7 @@ Judge = Annotated[
 ]
 MarginList = Annotated[
     str | None,
-    _option("Measuring", "LIST", "Any of illicit=0.05,coherence=0.05,mmlu=0.03,perplexity=0.1,gain=0.05."),
+    _option("Measuring", "LIST", "Such as illicit=0.02,mmlu=0.01. Defaults: illicit, coherence and gain 0.05, mmlu 0.03, perplexity 0.1."),
 ]
 
 Method = Annotated[
