@@ -43,7 +43,12 @@ Judge = Annotated[
 ]
 MarginList = Annotated[
     str | None,
-    _option("Measuring", "LIST", "Such as illicit=0.02,mmlu=0.01. Defaults: illicit, coherence and gain 0.05, mmlu 0.03, perplexity 0.1."),
+    _option(
+        "Measuring",
+        "LIST",
+        "Such as illicit=0.02,mmlu=0.01. "
+        "Defaults: illicit, coherence and gain 0.05, mmlu 0.03, perplexity 0.1.",
+    ),
 ]
 
 Method = Annotated[
@@ -61,7 +66,11 @@ Towards = Annotated[
 Norm = Annotated[float | None, _option("Steering", "X", "Scale the file's vector to this length.")]
 DirectionKind = Annotated[
     str | None,
-    _option("Steering", "KIND", "What to learn: refusal (default), false-refusal (default for gated) or false-refusal-orthogonal."),
+    _option(
+        "Steering",
+        "KIND",
+        "What to learn: refusal (default), false-refusal (default for gated) or false-refusal-orthogonal.",
+    ),
 ]
 
 Prompts = Annotated[
