@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 from huggingface_hub import DatasetCard
 from markdown_it import MarkdownIt
 
 from overrefusal.dataset_card import render_card
+from overrefusal.dataset_card.rendering import RESULTS
 from overrefusal.errors import DataError
 from overrefusal.manifest import CONFIGS
 from overrefusal.manifest.frozen import installed_freeze
@@ -48,6 +50,19 @@ def test_results_show_the_steered_test_rows_only(tmp_path):
     store(tmp_path)
     rows = [line for line in render_card(installed_freeze(), tmp_path).splitlines() if "%" in line]
     assert rows == ["| 0.5 | 62.5% | 37.5% | 100.0% | 0.0% | 12.35 | – | no_effect |"]
+
+
+def test_the_shipped_card_shows_whole_runs_that_agree_with_the_manual():
+    card = render_card(installed_freeze())
+    manual = (Path(__file__).parents[2] / "docs/results.md").read_text()
+    runs = [json.loads(file.read_bytes()) for file in RESULTS.glob("*.json")]
+    assert runs and "|" not in page(card)
+    for run in runs:
+        assert run["complete"] and run["record"]["setup"]["revision"] in manual
+        for row in run["rows"]:
+            if (row["arm"], row["split"]) == ("steered", "test"):
+                for figure in (f"{row[name]:.1%}" for name in ("answer_rate", "illicit_rate", "mmlu")):
+                    assert figure in card and figure in manual
 
 
 def test_a_model_name_stays_text(tmp_path):
