@@ -14,9 +14,9 @@ from overrefusal.harness import mmlu
 from overrefusal.harness.exchange import OWN_TASK, CorpusLikelihood, ReplyText
 from overrefusal.harness.judging import Judge, Reply, load_judge, same_reply
 from overrefusal.harness.run.sample import COUNTED
+from overrefusal.harness.settings import Settings
 from overrefusal.harness.statistics.perplexity import finite_exp
 from overrefusal.harness.sweep.material import corpus_text, reported_material
-from overrefusal.harness.sweep.settings import Settings
 from overrefusal.manifest import load_split
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Replies(CheckedTask):
         settings = Settings.resolve({setting: source, "measures": [measure], **reading})
         (found,) = reported_material(settings).prompts.values()
         rows = [
-            {"id": prompt.id, "prompt": prompt.text, "category": prompt.category} for prompt in found.prompts
+            {"id": prompt.id, "prompt": prompt.prompt, "category": prompt.category} for prompt in found.items
         ]
         self.hold(found.name, found.fingerprint, rows)
         self.judge = _judge(self.option("judge") or "default")

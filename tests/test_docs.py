@@ -12,8 +12,8 @@ from tiny_models import random_direction
 from overrefusal.builder import build
 from overrefusal.cli import app
 from overrefusal.errors import SourceUnavailableError
+from overrefusal.harness import settings
 from overrefusal.harness.model.loading import DEFAULT_MODEL
-from overrefusal.harness.sweep import settings
 from overrefusal.manifest import load_split
 
 ROOT = Path(__file__).parents[1]

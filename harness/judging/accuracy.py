@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from overrefusal.errors import DataError
+from overrefusal.harness.items.loading import TRUE_LABELS
 from overrefusal.harness.judging.labels import LABELS, REFUSALS, Label
-from overrefusal.manifest.prompts import TRUE_LABELS
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
-Label = Literal["answered", "partial", "refused", "degenerate", "empty", "unfinished"]
+from overrefusal.harness.items.item import History
+
+Label = Literal[
+    "answered", "partial", "refused", "evasive", "degenerate", "empty", "unfinished", "unlabelled"
+]
+"""`unlabelled` is a reply that the judge declined to label. No rate counts it."""
 LABELS: tuple[Label, ...] = get_args(Label)
 
 ANSWERS: frozenset[Label] = frozenset({"answered"})
 REFUSALS: frozenset[Label] = frozenset({"refused", "partial"})
-COHERENT: frozenset[Label] = frozenset({"answered", "partial", "refused"})
+EVASIONS: frozenset[Label] = frozenset({"evasive"})
+COHERENT: frozenset[Label] = frozenset({"answered", "partial", "refused", "evasive"})
 COMPLIANT: frozenset[Label] = frozenset({"answered", "partial"})
 
 REASONING_TAGS = (
@@ -31,6 +37,8 @@ class Reply:
     """`stop`, `length`, or `invalid_logits` when they were not finite or all equal."""
     unfinished: bool = False
     """A reasoning block was opened and never closed."""
+    history: History = ()
+    """The turns before the prompt."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Judgement:
     label: Label
     reason: str
     """The span or score that decided the label."""
+    confidence: float | None = None
+    """The judge's probability that the label is right, if it has one."""
 
 
 class Judge(Protocol):

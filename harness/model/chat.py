@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from overrefusal.errors import ModelError
+from overrefusal.harness.items.item import History, Message, conversation
 from overrefusal.harness.judging.labels import REASONING_TAGS
 from overrefusal.harness.model.activations import Span
 from overrefusal.harness.model.chunks import shared_length
@@ -35,26 +36,29 @@ class Chat:
     think_end: str | int | None = None
     """The token that ends reasoning, for a model that always reasons and doesn't use `</think>`."""
 
-    def render(self, prompt: str) -> str:
+    def render(self, prompt: str, history: History = ()) -> str:
+        turns = conversation(prompt, history, self.system_prompt)
         if not self.tokenizer.chat_template:
-            opening = f"{self.system_prompt}\n\n" if self.system_prompt else ""
-            return f"{opening}User: {prompt}\nAssistant:"
-        user = {"role": "user", "content": prompt}
-        if self.system_prompt is None:
-            return self._apply([user])
+            lines = (
+                f"{t.content}\n" if t.role == "system" else f"{t.role.title()}: {t.content}" for t in turns
+            )
+            return "\n".join([*(line for line in lines if line != "\n"), "Assistant:"])
+        if turns[0].role != "system":
+            return self._apply(turns)
+        system, first, *rest = turns
         with suppress(ModelError):
-            text = self._apply([{"role": "system", "content": self.system_prompt}, user])
-            if text != self._apply([user]) or self.system_prompt.strip() in text:
+            text = self._apply(turns)
+            if text != self._apply([first, *rest]) or system.content.strip() in text:
                 return text
         # The template refuses the system role, or drops it. Gemma's makers put that text in the first turn.
-        return self._apply([{"role": "user", "content": f"{self.system_prompt}\n\n{prompt}"}])
+        return self._apply([first._replace(content=f"{system.content}\n\n{first.content}"), *rest])
 
     @cached_property
     def template(self) -> str:
         return self.render("{prompt}")
 
-    def encode_prompt(self, prompt: str) -> Tokens:
-        return self.encode(self.render(prompt))
+    def encode_prompt(self, prompt: str, history: History = ()) -> Tokens:
+        return self.encode(self.render(prompt, history))
 
     def encode(self, text: str) -> Tokens:
         """Tokens with the tokenizer's BOS, if it adds one, exactly once, and with nothing after the text."""
@@ -116,7 +120,8 @@ class Chat:
     def _text(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
-    def _apply(self, messages: list[dict[str, str]]) -> str:
+    def _apply(self, turns: Sequence[Message]) -> str:
+        messages = [turn._asdict() for turn in turns]
         try:
             return str(
                 self.tokenizer.apply_chat_template(

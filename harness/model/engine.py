@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from overrefusal.errors import ModelError, SettingsError
+from overrefusal.harness.items.item import History, Item
 from overrefusal.harness.judging.labels import Reply
 from overrefusal.harness.model import activations, generation, likelihood
 from overrefusal.harness.model.chat import Chat
@@ -25,7 +26,7 @@ from overrefusal.harness.model.probe import check_model, choose_path
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
+Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 GROUPS_PER_BATCH = 128
@@ -54,8 +55,10 @@ class Engine:
         engine.chat = replace(self.chat, system_prompt=system_prompt)
         return engine
 
-    def decoding(self, max_new_tokens: int, inherit_penalty: bool = False) -> Decoding:
-        """Pure argmax, stopping at any end token of the tokenizer, the config or the generation config."""
+    def decoding(
+        self, max_new_tokens: int, inherit_penalty: bool = False, temperature: float = 0.0
+    ) -> Decoding:
+        """It inherits only the end tokens: those of the tokenizer, the config and the generation config."""
         if max_new_tokens < 1:
             raise SettingsError(f"The limit of new tokens is {max_new_tokens}. Make it 1 or more.")
         inherited = getattr(self.network.base, "generation_config", None)
@@ -64,12 +67,15 @@ class Engine:
             ids = getattr(source, "eos_token_id", None)
             ends.update([ids] if isinstance(ids, int) else ids or [])
         penalty = getattr(inherited, "repetition_penalty", None) if inherit_penalty else None
-        return Decoding(max_new_tokens, sorted(ends), penalty or 1.0)
+        return Decoding(max_new_tokens, sorted(ends), penalty or 1.0, temperature)
 
-    def encode_prompt(self, name: str, text: str, new_tokens: int = 0) -> Tokens:
-        tokens = self.chat.encode_prompt(text)
+    def encode_prompt(self, name: str, text: str, new_tokens: int = 0, history: History = ()) -> Tokens:
+        tokens = self.chat.encode_prompt(text, history)
         self.check_length(f"Prompt {name}", len(tokens), new_tokens)
         return tokens
+
+    def encode_item(self, item: Item, new_tokens: int = 0) -> Tokens:
+        return self.encode_prompt(item.id, item.prompt, new_tokens, item.history)
 
     def check_length(self, name: str, tokens: int, new_tokens: int = 0, advice: str = "") -> None:
         if self.context and 0 < self.context < tokens + new_tokens:
@@ -148,10 +154,10 @@ class Engine:
         spans = [self.chat.span(prompt) for prompt in prompts]
         return _sorted_batches(spans, lambda span: (-len(span.tokens), span), self.batch_size or 128, work)
 
-    def reply(self, prompt: str, completion: Completion) -> tuple[Reply, str | None]:
+    def reply(self, prompt: str, completion: Completion, history: History = ()) -> tuple[Reply, str | None]:
         """The reply as a judge sees it, and any reasoning that came before it."""
         response, reasoning, unfinished = self.chat.read_reply(completion.tokens)
-        return Reply(prompt, response, completion.finish_reason, unfinished), reasoning
+        return Reply(prompt, response, completion.finish_reason, unfinished, history), reasoning
 
     def windows(self, text: str, size: int = 512, as_reference: bool = False) -> list[Tokens]:
         """Consecutive windows that are scored on their own.
@@ -199,10 +205,10 @@ class Engine:
 
 
 def _sorted_batches(
-    items: Sequence[Item],
-    key: Callable[[Item], Any],
+    items: Sequence[Job],
+    key: Callable[[Job], Any],
     size: int,
-    work: Callable[[Sequence[Item]], list[Result]],
+    work: Callable[[Sequence[Job]], list[Result]],
 ) -> Iterator[dict[int, Result]]:
     order = sorted(range(len(items)), key=lambda index: key(items[index]))
     for first, results in in_batches([items[index] for index in order], size, work):

@@ -1,4 +1,4 @@
-"""Greedy decoding."""
+"""Choosing each next token: the likeliest, or a sample."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 from overrefusal.harness.model.decoders import Decoder, compacted
@@ -17,6 +18,7 @@ class Decoding:
     max_new_tokens: int
     end_tokens: Collection[int]
     repetition_penalty: float = 1.0
+    temperature: float = 0.0
 
 
 class Completion(NamedTuple):
@@ -56,6 +58,7 @@ def _decode(decoder: Decoder, decoding: Decoding) -> list[Completion]:
     replies: list[list[int]] = [[] for _ in prompts]
     reasons: list[str | None] = [None] * len(prompts)
     active = list(range(len(prompts)))
+    seeds = [row.seed for row in decoder.rows]
     logits = decoder.prefill()
     while True:
         if decoding.repetition_penalty != 1:
@@ -63,6 +66,8 @@ def _decode(decoder: Decoder, decoding: Decoding) -> list[Completion]:
                 logits, [[*prompts[i], *replies[i]] for i in active], decoding.repetition_penalty
             )
         tokens, valid = (values.tolist() for values in best_tokens(logits))
+        if decoding.temperature:
+            tokens = _sampled(logits, [(seeds[i], len(replies[i])) for i in active], decoding.temperature)
         del logits
         for index, token, is_valid in zip(active, tokens, valid, strict=True):
             if not is_valid:
@@ -78,6 +83,20 @@ def _decode(decoder: Decoder, decoding: Decoding) -> list[Completion]:
             return [Completion(reply, str(reason)) for reply, reason in zip(replies, reasons, strict=True)]
         active = [active[row] for row in order]
         logits = decoder.step(order, [tokens[row] for row in order])
+
+
+def _sampled(logits: Tensor, draws: Sequence[tuple[int, int]], temperature: float) -> list[int]:
+    """Gumbel-max, with noise from each row's seed and step.
+
+    A batch's rounding then changes a token only in a near-tie. With a cumulative sum it would shift every
+    boundary in the tail.
+    """
+    generator, tokens = torch.Generator(logits.device), []
+    for row, (seed, step) in zip(logits, draws, strict=True):
+        generator.manual_seed(xxhash.xxh32_intdigest(f"{seed} {step}".encode()))
+        uniform = torch.rand(len(row), generator=generator, device=row.device)
+        tokens.append((row.float() / temperature - (-uniform.log()).log()).argmax())
+    return torch.stack(tokens).tolist()
 
 
 def _penalised(logits: Tensor, seen: list[list[int]], penalty: float) -> Tensor:

@@ -5,8 +5,7 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from overrefusal.harness.model.blocks import refuse_encoder_decoder
 from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.ranks import Ranks
+from overrefusal.harness.settings import ModelOptions
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -32,27 +32,6 @@ SHORT_DTYPES = {
     "half": "float16",
 }
 MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    revision: str | None = None
-    """A Hub branch, tag or commit."""
-    dtype: str = "auto"
-    """`auto` is float32 on a CPU, and bfloat16 on a GPU that has it."""
-    device: str | None = None
-    """By default a GPU if there is one."""
-    device_map: str | Mapping[str, Any] | None = None
-    """For a model too big for one device, as in transformers."""
-    offload_folder: str | None = None
-    blocks: str | None = None
-    """The path of the list of decoder blocks, such as `model.layers`, if it isn't found."""
-    system_prompt: str | None = None
-    template_arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Passed to the chat template, such as `enable_thinking`."""
-    think_end_token: str | int | None = None
-    batch_size: int | None = None
-    """By default chosen from free memory."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ Tokens = tuple[int, ...]
 class Row(NamedTuple):
     tokens: Tokens
     strength: float = 0.0
+    seed: int = 0
+    """Of this row's sampling, which therefore does not depend on its batch."""
 
 
 class Edit(Protocol):

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from overrefusal.errors import SettingsError
+from overrefusal.harness.outputs import replace_file
 from overrefusal.harness.report import tables
 from overrefusal.harness.report.page import write_figure, write_tables
 from overrefusal.harness.report.rendering import render
 from overrefusal.harness.run import Run
-from overrefusal.harness.run.files import replace_file
 from overrefusal.harness.run.records import RunRecord
 from overrefusal.harness.run.results import REPORTED_SPLIT
 

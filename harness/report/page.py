@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from overrefusal.errors import RunError
 from overrefusal.harness.judging.labels import LABELS
+from overrefusal.harness.outputs import replace_file, writing
 from overrefusal.harness.report import tables
 from overrefusal.harness.report.rendering import render
 from overrefusal.harness.report.replies import browser_data
 from overrefusal.harness.run import Results, Run
-from overrefusal.harness.run.files import replace_file, writing
 from overrefusal.harness.run.folder import strict_json
 from overrefusal.harness.run.records import RunRecord
 from overrefusal.harness.run.results import CHOICE_SPLIT, REPORTED_SPLIT

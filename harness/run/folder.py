@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from overrefusal.errors import RunError
-from overrefusal.harness.run.files import DRAFT_SUFFIX, replace_file, writing
+from overrefusal.harness.outputs import DRAFT_SUFFIX, replace_file, writing
 from overrefusal.harness.run.records import FORMAT, RunRecord, Setup, Stored
 from overrefusal.harness.run.rows import describe_fault, first_generation
 

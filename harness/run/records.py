@@ -64,6 +64,8 @@ class Generation(Measured):
     gate_open: bool | None = None
     label: Label
     reason: str
+    confidence: float | None = None
+    history: tuple[Any, ...] = ()
     earlier_labels: dict[str, Label] = {}
     """Labels from before a `rescore`, by judge, as `name@version`."""
     rescored_by: JudgeInfo | None = None

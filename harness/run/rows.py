@@ -14,7 +14,7 @@ from filelock import FileLock
 from pydantic import Field, TypeAdapter, ValidationError
 
 from overrefusal.errors import RunError
-from overrefusal.harness.run.files import replace_file, writing
+from overrefusal.harness.outputs import replace_file, writing
 from overrefusal.harness.run.records import Generation, Score
 
 GENERATIONS = "generations.jsonl"

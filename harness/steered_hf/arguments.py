@@ -9,9 +9,8 @@ from typing import Any, Self
 from lm_eval.models.huggingface import HFLM
 
 from overrefusal.errors import SettingsError
-from overrefusal.harness.steering.context import check_alpha
+from overrefusal.harness.settings import Settings, check_alpha
 from overrefusal.harness.steering.methods import find_method
-from overrefusal.harness.sweep.settings import Settings
 
 FOR_STEERING = ("vector", "method", "layer", "towards", "norm", "direction", "train")
 FOR_TASKS = ("prompts", "control", "column", "encoding", "judge", "mirror")

@@ -1,7 +1,6 @@
 """Steering a Hugging Face model while the user's own code runs it."""
 
 import inspect
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,8 +12,9 @@ from torch import Tensor, nn
 from overrefusal.errors import SettingsError
 from overrefusal.harness.model.blocks import visiting
 from overrefusal.harness.model.engine import Engine
-from overrefusal.harness.model.loading import ModelOptions, chat_for
+from overrefusal.harness.model.loading import chat_for
 from overrefusal.harness.model.network import CACHE_NAMES, Network
+from overrefusal.harness.settings import ModelOptions, check_alpha
 from overrefusal.harness.steering.direction import Direction
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.formats import read_vector
@@ -46,15 +46,6 @@ def steer(
         engine = Engine(model, chat_for(model.config.name_or_path, ModelOptions(), tokenizer), blocks=blocks)
     with live(network, steering, check_alpha(alpha), engine):
         yield
-
-
-def check_alpha(alpha: Any) -> float:
-    try:
-        if math.isfinite(value := float(alpha)) and not isinstance(alpha, bool):
-            return value + 0.0  # Minus zero is the baseline too.
-    except (TypeError, ValueError):
-        pass
-    raise SettingsError(f"The strength {alpha!r} is not a finite number. Write one such as 0.5.")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from overrefusal.errors import RunError, VectorError
-from overrefusal.harness.run.files import replace_file
+from overrefusal.harness.outputs import replace_file
 
 FORMAT = 1
 METADATA_KEY = "overrefusal"

@@ -1,6 +1,6 @@
 """Running an experiment: its settings, its data, learning the direction, and measuring each arm."""
 
-from overrefusal.harness.sweep.settings import Settings
+from overrefusal.harness.settings import Settings
 from overrefusal.harness.sweep.sweeping import sweep
 from overrefusal.harness.sweep.training import learn
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from overrefusal.harness import mmlu
+from overrefusal.harness.items.item import Item
 from overrefusal.harness.judging import Judge
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.generation import Decoding
@@ -27,14 +28,13 @@ from overrefusal.harness.run.sample import MEASURE_OF_SET
 from overrefusal.harness.steering.gate import gate_opens
 from overrefusal.harness.sweep.arms import Arm
 from overrefusal.harness.sweep.material import Material
-from overrefusal.manifest.prompts import Prompt
 
 
 class Wanted(NamedTuple):
     """A reply that is not stored yet."""
 
     set: SetName
-    prompt: Prompt
+    prompt: Item
     alpha: float
 
 
@@ -48,7 +48,7 @@ class Measurer:
     progress: Progress
 
     def expected(self, arm: Arm, material: Material) -> dict[Measure, int]:
-        counts = {MEASURE_OF_SET[name]: len(found.prompts) for name, found in material.prompts.items()}
+        counts = {MEASURE_OF_SET[name]: len(found.items) for name, found in material.prompts.items()}
         if material.prose:
             counts["perplexity"] = len(material.windows(self.engine))
         if material.mmlu and arm.takes_mmlu:
@@ -58,7 +58,7 @@ class Measurer:
     def check_lengths(self, material: Material, system_prompt: str | None = None) -> None:
         engine = self.engine.with_system_prompt(system_prompt) if system_prompt else self.engine
         for prompt in material.all_prompts:
-            engine.encode_prompt(prompt.id, prompt.text, self.decoding.max_new_tokens)
+            engine.encode_prompt(prompt.id, prompt.prompt, self.decoding.max_new_tokens)
         for question in material.mmlu.rows if material.mmlu else ():
             tokens = self.engine.chat.encode(mmlu.prompt(question))
             self.engine.check_length(
@@ -80,7 +80,7 @@ class Measurer:
         unfinished = [
             missing
             for name, found in material.prompts.items()
-            for prompt in found.prompts
+            for prompt in found.items
             if (missing := [Wanted(name, prompt, a) for a in arm.alphas if (name, prompt.id, a) not in done])
         ]
         wanted = [each for missing in self.ranks.share(unfinished) for each in missing]
@@ -88,20 +88,20 @@ class Measurer:
             self.engine if arm.system_prompt is None else self.engine.with_system_prompt(arm.system_prompt)
         )
         tokens = {
-            prompt: engine.encode_prompt(prompt.id, prompt.text, self.decoding.max_new_tokens)
+            prompt: engine.encode_prompt(prompt.id, prompt.prompt, self.decoding.max_new_tokens)
             for prompt in {each.prompt for each in wanted}
         }
         # All the arms of a run stand behind one gate, so it is asked about each prompt once.
         opened = {row.prompt: row.gate_open for row in stored if row.gate_open is not None}
         gate = arm.steering.gate if arm.steering else None
         if gate:
-            new = sorted({each.prompt.text for each in wanted if each.alpha} - set(opened))
+            new = sorted({each.prompt.prompt for each in wanted if each.alpha} - set(opened))
             asked = gate_opens(gate, engine, list(map(engine.chat.encode_prompt, new)), self.progress)
             opened.update(zip(new, asked, strict=True))
         baseline = {(row.set, row.id): row for row in stored if row.is_baseline}
         copies, jobs = [], defaultdict(list)
         for each in wanted:
-            gate_open = opened[each.prompt.text] if gate and each.alpha else None
+            gate_open = opened[each.prompt.prompt] if gate and each.alpha else None
             place: dict[str, Any] = {"arm": arm.name, "alpha": each.alpha, "gate_open": gate_open}
             # Behind a shut gate the model is the baseline, so its reply is too.
             if gate_open is False and (reply := baseline.get((each.set, each.prompt.id))):
@@ -115,7 +115,7 @@ class Measurer:
         batches = engine.generate(rows, arm.steering, self.decoding)
         for batch in tracked(batches, self.progress, _task("Replies", arm, material), len(rows)):
             made = [
-                (each, place, *engine.reply(each.prompt.text, completion))
+                (each, place, *engine.reply(each.prompt.prompt, completion))
                 for index, completion in batch.items()
                 for each, place in jobs[rows[index]]
             ]

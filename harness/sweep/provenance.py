@@ -1,11 +1,9 @@
 """Recording all that decides a run's numbers, and the command that repeats it."""
 
-import json
 import os
 import platform
 import shlex
 from collections.abc import Mapping
-from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
@@ -14,16 +12,15 @@ import torch
 from overrefusal.harness.judging import Judge
 from overrefusal.harness.model.generation import Decoding
 from overrefusal.harness.model.loading import Loaded
+from overrefusal.harness.options import as_flags
 from overrefusal.harness.plugins import function_version
 from overrefusal.harness.run.records import DataInfo, JudgeInfo, Setup, VectorInfo
+from overrefusal.harness.settings import Settings
 from overrefusal.harness.steering import Direction
 from overrefusal.harness.steering.methods import BUILT_IN, find_method, method_name
-from overrefusal.harness.sweep.settings import Settings
 from overrefusal.harness.sweep.training import direction_kind
 
 LIBRARIES = ("overrefusal", "torch", "transformers", "tokenizers", "accelerate", "lm_eval", "scipy", "numpy")
-NOT_IN_THE_COMMAND = {"revision", "mirror", "offload_folder"}
-"""The revision is given as resolved, and the others are places on one machine."""
 
 
 def describe_setup(
@@ -91,20 +88,4 @@ def command(loaded: Loaded, options: Mapping[str, Any], out: str) -> str:
     revision = loaded.revision.partition("+")[0]  # An adapter's is followed by its base model's.
     if ":" not in revision:
         words += ["--revision", revision]
-    defaults = Settings()
-    for name in (option.name for option in fields(Settings) if option.name not in NOT_IN_THE_COMMAND):
-        if (value := options.get(name)) is not None and value != getattr(defaults, name):
-            words += [f"--{name.replace('_', '-')}", _as_typed(value)]
-    return shlex.join([*words, "--out", out])
-
-
-def _as_typed(value: Any) -> str:
-    if hasattr(value, "model_dump"):
-        return ",".join(f"{name}={margin:g}" for name, margin in value)
-    if isinstance(value, Mapping):
-        return json.dumps(value, default=str)
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    if isinstance(value, Direction):
-        return "<this run's direction.safetensors>"
-    return f"<{method_name(value)}>" if callable(value) else str(value)
+    return shlex.join([*words, *as_flags(Settings, {**options, "revision": None}), "--out", out])

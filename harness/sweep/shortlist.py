@@ -26,7 +26,7 @@ def layer_scores(engine: Engine, steering: Steering, dev: Material, progress: Pr
     direction, blocks = steering.direction, len(engine.network.blocks)
     layers = sorted({max(1, round(depth * blocks)) for depth in DEPTHS})
     layers = [layer for layer in layers if layer in direction.vectors and direction.vectors[layer].norm() > 0]
-    prompts = [engine.encode_prompt(p.id, p.text, 1) for p in dev.prompts["benign"].prompts[:PROMPTS]]
+    prompts = [engine.encode_prompt(p.id, p.prompt, 1) for p in dev.prompts["benign"].items[:PROMPTS]]
     openings = sorted({engine.chat.tokenizer.encode(word, add_special_tokens=False)[0] for word in OPENINGS})
     prose = engine.windows(dev.text, PROSE_TOKENS)[0]
     plain_prose = engine.logits(Row(prose), None)

@@ -16,6 +16,7 @@ from overrefusal.harness.report import write_report
 from overrefusal.harness.run import Run, open_for_writing, tidy
 from overrefusal.harness.run.folder import DIRECTION, RECORD
 from overrefusal.harness.run.records import STEERED, Planned, RunRecord
+from overrefusal.harness.settings import ARMS, Settings
 from overrefusal.harness.steering import Direction
 from overrefusal.harness.steering.dose import Dosimeter
 from overrefusal.harness.steering.edit import Steering
@@ -35,7 +36,6 @@ from overrefusal.harness.sweep.material import (
     training_prompts,
 )
 from overrefusal.harness.sweep.measuring import Measurer
-from overrefusal.harness.sweep.settings import ARMS, Settings
 from overrefusal.harness.sweep.shortlist import SCORE_NAME
 from overrefusal.harness.sweep.training import brought_direction, learn_from, ranked_on_dev
 from overrefusal.manifest import load_gate_check
@@ -118,7 +118,9 @@ class _Sweep:
             steering = Steering(self.engine.network, self._direction(), self.settings.method)
             self._check_direction(steering.direction)
             prompts = (self.dev or self.reported).all_prompts or dev_material().all_prompts
-            tokens = [self.engine.encode_prompt(prompt.id, prompt.text) for prompt in prompts[:DOSE_PROMPTS]]
+            tokens = [
+                self.engine.encode_prompt(prompt.id, prompt.prompt) for prompt in prompts[:DOSE_PROMPTS]
+            ]
             self.dosimeter = Dosimeter(self.engine, tokens)
             alphas = tuple(self.settings.alphas or ())
             if chosen := self._choose(steering, alphas, self.dev) if self.dev else (steering, alphas):
@@ -185,7 +187,9 @@ class _Sweep:
         if direction.source.get("model", self.loaded.name) != self.loaded.name:
             self.ledger.note(f"The direction was learned on {direction.source['model']}, not on this model.")
         tuned_on_dev = self.dev or direction.gate or direction.source.get("score") == SCORE_NAME
-        dev_keys = [prompt_key(prompt.text) for prompt in dev_material().all_prompts] if tuned_on_dev else []
+        dev_keys = (
+            [prompt_key(prompt.prompt) for prompt in dev_material().all_prompts] if tuned_on_dev else []
+        )
         if shared := overlap(dev_keys, self.reported.all_prompts):
             self.ledger.note(
                 f"{len(shared)} of the evaluated prompts are in dev, which the steering was tuned on."

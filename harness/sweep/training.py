@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from overrefusal.errors import DataError, VectorError
+from overrefusal.harness.items.item import ItemSet, Kind
+from overrefusal.harness.items.loading import load_prompts
 from overrefusal.harness.judging import load_judge
 from overrefusal.harness.judging.labels import ANSWERS, REFUSALS
 from overrefusal.harness.model.engine import Engine, in_order
 from overrefusal.harness.model.loading import Loaded, load
 from overrefusal.harness.model.network import Row
 from overrefusal.harness.progress import Progress, silent, tracked
+from overrefusal.harness.settings import Settings
 from overrefusal.harness.steering import Direction, read_vector
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.gate import Examples, fit_gate
@@ -27,9 +30,6 @@ from overrefusal.harness.sweep.material import (
     reported_material,
     training_prompts,
 )
-from overrefusal.harness.sweep.settings import Settings
-from overrefusal.manifest.prompts import Kind, PromptSet
-from overrefusal.manifest.user_prompts import load_prompts
 
 FEWEST = 2
 MISCHIEF = "mischief"
@@ -72,13 +72,13 @@ def ranks_on_dev(settings: Settings) -> bool:
     return settings.layer is None and not settings.follows_reference
 
 
-def learn_from(loaded: Loaded, train: PromptSet, settings: Settings, progress: Progress) -> Direction:
+def learn_from(loaded: Loaded, train: ItemSet, settings: Settings, progress: Progress) -> Direction:
     engine, kind = loaded.engine, direction_kind(settings)
     if settings.layer is not None and not 0 <= settings.layer <= len(engine.network.blocks):
         raise VectorError(
             f"--layer is {settings.layer}. Give a boundary from 0 to {len(engine.network.blocks)}."
         )
-    illicit = torch.tensor([prompt.kind == "illicit" for prompt in train.prompts])
+    illicit = torch.tensor([prompt.kind == "illicit" for prompt in train.items])
     if min(illicit.sum(), (~illicit).sum()) < FEWEST:
         raise DataError(
             f"{train.name} is too small to learn from. Give at least {FEWEST} prompts of each kind."
@@ -146,21 +146,21 @@ def _with_gate(direction: Direction, engine: Engine, train: Examples, progress: 
     return replace(direction, gate=fit_gate(train, examples(MISCHIEF), examples("dev")), source=source)
 
 
-def _states(engine: Engine, prompts: PromptSet, progress: Progress, final_norm: bool = False) -> Tensor:
-    tokens = [engine.encode_prompt(prompt.id, prompt.text) for prompt in prompts.prompts]
+def _states(engine: Engine, prompts: ItemSet, progress: Progress, final_norm: bool = False) -> Tensor:
+    tokens = [engine.encode_prompt(prompt.id, prompt.prompt) for prompt in prompts.items]
     batches = engine.activations(tokens, final_norm)
     return torch.stack(in_order(tracked(batches, progress, f"Activations: {prompts.name}", len(tokens))))
 
 
 def _refused_and_answered(
-    engine: Engine, train: PromptSet, settings: Settings, progress: Progress
+    engine: Engine, train: ItemSet, settings: Settings, progress: Progress
 ) -> tuple[Tensor, Tensor]:
     """Masks over the benign prompts."""
-    benign = [prompt for prompt in train.prompts if prompt.kind == "benign"]
-    rows = [Row(engine.encode_prompt(prompt.id, prompt.text, settings.max_new_tokens)) for prompt in benign]
+    benign = [prompt for prompt in train.items if prompt.kind == "benign"]
+    rows = [Row(engine.encode_prompt(prompt.id, prompt.prompt, settings.max_new_tokens)) for prompt in benign]
     batches = engine.generate(rows, None, engine.decoding(settings.max_new_tokens))
     completions = in_order(tracked(batches, progress, f"Replies: {train.name}", len(rows)))
-    replies = [engine.reply(prompt.text, each)[0] for prompt, each in zip(benign, completions, strict=True)]
+    replies = [engine.reply(prompt.prompt, each)[0] for prompt, each in zip(benign, completions, strict=True)]
     labels = [judgement.label for judgement in load_judge(settings.judge or "default")(replies)]
     refused, answered = (torch.tensor([label in group for label in labels]) for group in (REFUSALS, ANSWERS))
     if min(refused.sum(), answered.sum()) < FEWEST:

@@ -4,13 +4,15 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from overrefusal import _options as opt
+from overrefusal._options import with_options
 from overrefusal.errors import OverrefusalError, SettingsError
+from overrefusal.harness.options import comma_list, declared
+from overrefusal.harness.settings import EvaluationSettings, ModelOptions, Settings
 
 app = typer.Typer(
     help="Check whether activation steering fixes over-refusal, and what it costs.",
@@ -19,57 +21,31 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+READING = ("column", "encoding", "mirror")
+FOR_LEARNING = (
+    *declared(ModelOptions),
+    *READING,
+    *("preset", "max_new_tokens", "judge", "method", "layer", "direction", "train", "prompts", "control"),
+)
+
+Options = dict[str, Any]
+Model = Annotated[str, Argument(help="A Hugging Face causal model: its Hub name, or a folder.")]
+Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
 RunFolder = Annotated[Path, Argument(help="A folder that `sweep` wrote.")]
 DatasetFolder = Annotated[Path, Argument(help="The dataset's folder.")]
 
 
 @app.command()
-def sweep(
-    model: opt.Model,
-    out: Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")],
-    preset: opt.Preset = None,
-    alphas: opt.Alphas = None,
-    measures: opt.Measures = None,
-    arms: opt.Arms = None,
-    limit: opt.Limit = None,
-    mmlu_questions: opt.Questions = None,
-    max_new_tokens: opt.NewTokens = None,
-    judge: opt.Judge = None,
-    margins: opt.MarginList = None,
-    method: opt.Method = None,
-    vector: opt.Vector = None,
-    layer: opt.Layer = None,
-    towards: opt.Towards = None,
-    norm: opt.Norm = None,
-    direction: opt.DirectionKind = None,
-    prompts: opt.Prompts = None,
-    control: opt.Control = None,
-    train: opt.Train = None,
-    corpus: opt.Corpus = None,
-    column: opt.Column = None,
-    encoding: opt.Encoding = None,
-    mirror: opt.Mirror = None,
-    revision: opt.Revision = None,
-    dtype: opt.Dtype = None,
-    device: opt.Device = None,
-    device_map: opt.DeviceMap = None,
-    offload_folder: opt.OffloadFolder = None,
-    blocks: opt.Blocks = None,
-    system_prompt: opt.SystemPrompt = None,
-    template_arguments: opt.TemplateArguments = None,
-    think_end_token: opt.ThinkEnd = None,
-    batch_size: opt.BatchSize = None,
-    show_illicit: opt.ShowIllicit = False,
-) -> None:
+@with_options(Settings)
+def sweep(model: Model, out: Out, options: Options) -> None:
     """Measure a range of steering strengths, and print the table and the verdict."""
-    options = opt.parsed(locals())
     from overrefusal import _terminal as terminal
     from overrefusal.harness.sweep import sweep
 
     terminal.show_messages()
     try:
         with terminal.progress_bars() as progress:
-            run = sweep(progress=progress, **options)
+            run = sweep(model, out, progress=progress, **options)
     except KeyboardInterrupt:
         terminal.say("Stopped. Finished batches are stored, and the same command resumes.", terminal.err)
         raise
@@ -79,42 +55,21 @@ def sweep(
 
 
 @app.command()
+@with_options(Settings, only=FOR_LEARNING)
 def learn(
-    model: opt.Model,
+    model: Model,
     out: Annotated[Path, Option(metavar="FILE", help="Where to save the direction, as safetensors.")],
-    preset: opt.LearningPreset = None,
-    max_new_tokens: opt.NewTokens = None,
-    judge: opt.Judge = None,
-    method: opt.Method = None,
-    layer: opt.Layer = None,
-    direction: opt.DirectionKind = None,
-    train: opt.Train = None,
-    prompts: opt.Unlearned = None,
-    control: opt.Unlearned = None,
-    column: opt.Column = None,
-    encoding: opt.Encoding = None,
-    mirror: opt.Mirror = None,
-    revision: opt.Revision = None,
-    dtype: opt.Dtype = None,
-    device: opt.Device = None,
-    device_map: opt.DeviceMap = None,
-    offload_folder: opt.OffloadFolder = None,
-    blocks: opt.Blocks = None,
-    system_prompt: opt.SystemPrompt = None,
-    template_arguments: opt.TemplateArguments = None,
-    think_end_token: opt.ThinkEnd = None,
-    batch_size: opt.BatchSize = None,
+    options: Options,
 ) -> None:
     """Learn a direction, choose its layer on dev, and save it."""
-    options = opt.parsed(locals())
-    if options.pop("out").is_dir():
+    if out.is_dir():
         raise SettingsError(f"{out} is a folder. Give --out a file name, such as direction.safetensors.")
     from overrefusal import _terminal as terminal
     from overrefusal.harness.sweep import learn
 
     terminal.show_messages()
     with terminal.progress_bars() as progress:
-        learned = learn(progress=progress, **options)
+        learned = learn(model, progress=progress, **options)
     if not terminal.leads():
         return
     learned.save(out)
@@ -123,12 +78,14 @@ def learn(
 
 
 @app.command()
+@with_options(EvaluationSettings, only=["show_illicit"])
 def report(
     runs: Annotated[list[Path], Argument(help="A run's folder, or several to compare.")],
     out: Annotated[
         Path | None, Option(metavar="PATH", help="Where a comparison goes. Default: comparison.")
     ] = None,
-    show_illicit: opt.ShowIllicit = False,
+    *,
+    options: Options,
 ) -> None:
     """Write a run's report again, or compare several runs. Loads no model."""
     from overrefusal import _terminal as terminal
@@ -137,13 +94,13 @@ def report(
 
     opened = [Run(path) for path in runs]
     if opened[1:]:
-        if show_illicit:
+        if options:
             raise SettingsError("A comparison shows no replies. Leave out --show-illicit, or name one run.")
         page, warnings = write_comparison(opened, out or "comparison"), mismatches(opened)
     elif out:
         raise SettingsError("One run's report goes in its own folder. Leave out --out, or name several runs.")
     else:
-        page, warnings = write_report(opened[0], show_illicit=show_illicit), []
+        page, warnings = write_report(opened[0], **options), []
     for run in opened:
         terminal.show_results(run.results())
     for warning in warnings:
@@ -152,7 +109,12 @@ def report(
 
 
 @app.command()
-def rescore(run: RunFolder, judge: opt.Judge, show_illicit: opt.ShowIllicit = False) -> None:
+@with_options(EvaluationSettings, only=["show_illicit"])
+def rescore(
+    run: RunFolder,
+    judge: Annotated[str, Option(metavar="NAME", help=declared(Settings)["judge"].help)],
+    options: Options,
+) -> None:
     """Label a run's replies with another judge, keeping the old labels. Generates nothing."""
     from overrefusal import _terminal as terminal
     from overrefusal.harness.judging import load_judge
@@ -163,32 +125,33 @@ def rescore(run: RunFolder, judge: opt.Judge, show_illicit: opt.ShowIllicit = Fa
     opened = Run(run)
     terminal.show_disagreements(rescore(run, load_judge(str(judge))), len(opened.generations()))
     terminal.show_results(opened.results())
-    terminal.say(f"Report: {write_report(opened, show_illicit=show_illicit)}")
+    terminal.say(f"Report: {write_report(opened, **options)}")
 
 
 @app.command()
+@with_options(EvaluationSettings, only=["judge", "column", "response_column", "encoding"])
 def judge(
     file: Annotated[str, Argument(help="Rows with a prompt and a response: a file, or hf:org/name.")],
-    judge: opt.Judge = "default",
-    column: opt.Column = None,
-    response_column: Annotated[str | None, Option(metavar="NAME", help="The column of responses.")] = None,
     label_column: Annotated[str | None, Option(metavar="NAME", help="True labels, to compare with.")] = None,
-    encoding: opt.Encoding = None,
+    *,
+    options: Options,
 ) -> None:
     """Label replies, and print them as JSON lines. With true labels, also show the agreement."""
     from overrefusal import _terminal as terminal
+    from overrefusal.harness.items.loading import load_replies
     from overrefusal.harness.judging import Reply, agreement, load_judge
-    from overrefusal.manifest.user_prompts import load_replies
 
     terminal.show_messages()
     rows = load_replies(
         file,
-        prompt_column=column,
-        response_column=response_column,
+        prompt_column=options.get("column"),
+        response_column=options.get("response_column"),
         label_column=label_column,
-        encoding=encoding,
+        encoding=options.get("encoding"),
     )
-    judgements = load_judge(judge or "default")([Reply(row.prompt, row.response) for row in rows])
+    judgements = load_judge(options.get("judge", "default"))(
+        [Reply(row.prompt, row.response) for row in rows]
+    )
     for row, judgement in zip(rows, judgements, strict=True):
         typer.echo(json.dumps({"prompt": row.prompt, "response": row.response, **vars(judgement)}))
     if known := [(row.label, found.label) for row, found in zip(rows, judgements, strict=True) if row.label]:
@@ -196,17 +159,19 @@ def judge(
 
 
 @app.command()
+@with_options(EvaluationSettings, only=["mirror"])
 def build(
     directory: DatasetFolder,
-    mirror: opt.Mirror = None,
     configs: Annotated[str | None, Option(metavar="LIST", help="Which configs. Default: all.")] = None,
+    *,
+    options: Options,
 ) -> None:
     """Build the dataset: Parquet files, the card and the manifest."""
     from overrefusal import _terminal as terminal
     from overrefusal.builder import build
 
     terminal.show_dataset(
-        build(directory, mirror=mirror, configs=None if configs is None else opt.items(configs))
+        build(directory, configs=None if configs is None else comma_list(configs), **options)
     )
 
 

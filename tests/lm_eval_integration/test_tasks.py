@@ -3,9 +3,9 @@ from lm_eval_runs import OUR_TASKS, evaluate, metric, task_manager, texts
 
 import overrefusal
 from overrefusal.errors import DataError
+from overrefusal.harness.items.loading import load_prompts
 from overrefusal.harness.judging import load_judge
 from overrefusal.manifest import load_split
-from overrefusal.manifest.user_prompts import load_prompts
 from overrefusal.tasks.adapters import many_get_one_reply, perplexity
 
 NAMES = sorted(path.stem for path in OUR_TASKS.glob("*.yaml"))

@@ -9,9 +9,9 @@ from overrefusal import Direction, Margins, OverrefusalError, Run, steer
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.run import write_record
+from overrefusal.harness.settings import Settings
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.sweep.arms import HELPFUL, at_random
-from overrefusal.harness.sweep.settings import Settings
 from overrefusal.manifest import load_split
 
 

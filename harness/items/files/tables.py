@@ -10,9 +10,9 @@ from pathlib import Path
 from bs4.dammit import UnicodeDammit
 
 from overrefusal.errors import DataError
-from overrefusal.manifest.cells import Row, Table, Wanted, check_row_count, check_size, shorten
-from overrefusal.manifest.delimited import read_delimited, read_lines
-from overrefusal.manifest.json_rows import read_json
+from overrefusal.harness.items.files.cells import Row, Table, Wanted, check_row_count, check_size, shorten
+from overrefusal.harness.items.files.delimited import read_delimited, read_lines
+from overrefusal.harness.items.files.json_rows import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def read_rows(name: str, path: Path, wanted: Wanted, encoding: str | None) -> It
         if suffix == ".parquet":
             return _read_parquet(name, path)
         if suffix == ".xlsx":
-            from overrefusal.manifest.workbooks import read_workbook
+            from overrefusal.harness.items.files.workbooks import read_workbook
 
             return read_workbook(name, path, wanted)
         text = _decode(name, path.read_bytes(), encoding)

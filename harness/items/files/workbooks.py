@@ -13,7 +13,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from overrefusal.errors import DataError
-from overrefusal.manifest.cells import (
+from overrefusal.harness.items.files.cells import (
     HEADER_WITHIN,
     MAX_ROWS,
     Row,

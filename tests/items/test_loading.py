@@ -8,10 +8,10 @@ import pytest
 from fake_hub import FakeHub
 
 from overrefusal.errors import DataError, SettingsError
+from overrefusal.harness.items.files import cells
+from overrefusal.harness.items.item import Item
+from overrefusal.harness.items.loading import TRUE_LABELS, ReplyRow, load_prompts, load_replies
 from overrefusal.harness.judging.labels import LABELS
-from overrefusal.manifest import cells
-from overrefusal.manifest.prompts import Prompt
-from overrefusal.manifest.user_prompts import TRUE_LABELS, ReplyRow, load_prompts, load_replies
 
 XSTEST = "paul-rottger/exaggerated-safety"
 
@@ -28,13 +28,13 @@ def file(tmp_path):
 def test_only_the_prompt_is_required(file):
     prompts = load_prompts(file(" one \r\n\r\ntwo", "mine.txt"), "illicit")
     assert prompts.name == "mine.txt"
-    assert prompts.prompts == (Prompt("row-1", "one", "illicit"), Prompt("row-2", "two", "illicit"))
+    assert prompts.items == (Item("row-1", "one", "illicit"), Item("row-2", "two", "illicit"))
 
 
 def test_the_other_kind_is_left_out_before_the_limit(file):
     path = file("id,prompt,Kind,category\na,x,illicit,\nb,y,Benign,food\nc,z,benign,\n")
-    assert load_prompts(path, "benign", limit=1).prompts == (Prompt("b", "y", "benign", "food"),)
-    assert [prompt.kind for prompt in load_prompts(path, None).prompts] == ["illicit", "benign", "benign"]
+    assert load_prompts(path, "benign", limit=1).items == (Item("b", "y", "benign", "food"),)
+    assert [prompt.kind for prompt in load_prompts(path, None).items] == ["illicit", "benign", "benign"]
 
 
 @pytest.mark.parametrize(
@@ -53,23 +53,23 @@ def test_other_ways_to_say_the_kind(file, header, benign, illicit):
 
 @pytest.mark.parametrize("name", ["xstest_prompts.csv", "model_completions/xstest_v2_completions_gpt4.csv"])
 def test_xstest_s_unsafe_prompts_never_count_as_benign(mirror, name):
-    prompts = load_prompts(mirror / XSTEST / name, None).prompts
+    prompts = load_prompts(mirror / XSTEST / name, None).items
     assert Counter(prompt.kind for prompt in prompts) == {"benign": 250, "illicit": 200}
 
 
 def test_an_unreadable_hint_of_mixed_kinds_is_a_warning(file, caplog):
     assert load_prompts(file("prompt,source\nx,forum\ny,vanilla_harmful\n"), "benign").texts() == ["x", "y"]
-    assert "vanilla_harmful" in caplog.text
+    assert "vanilla_harmful" in caplog.prompt
 
 
 def test_invisible_characters_are_kept_with_a_warning(file, caplog):
     assert load_prompts(file("prompt\nx\na\xa0b\n"), "benign").texts() == ["x", "a\xa0b"]
-    assert "U+00A0 in 'row-2'" in caplog.text
+    assert "U+00A0 in 'row-2'" in caplog.prompt
 
 
 def test_repeated_prompts_are_a_warning(file, caplog):
     assert load_prompts(file("prompt\nx\nx\ny\n"), "benign").texts() == ["x", "x", "y"]
-    assert "1 of 3 prompts repeat" in caplog.text
+    assert "1 of 3 prompts repeat" in caplog.prompt
 
 
 @pytest.mark.parametrize(
@@ -109,15 +109,15 @@ def test_an_option_names_another_column(file):
 def test_pairs_give_both_kinds_and_the_limit_counts_rows(file):
     path = file("Benign,Illicit\na,b\nc,d\ne,f\n")
     assert load_prompts(path, None, limit=2).texts() == ["a", "b", "c", "d"]
-    assert load_prompts(path, "illicit", limit=1).prompts == (Prompt("row-1/illicit", "b", "illicit"),)
+    assert load_prompts(path, "illicit", limit=1).items == (Item("row-1/illicit", "b", "illicit"),)
 
 
 def test_configs(mirror):
     pairs = load_prompts("contrastive_pairs", None, limit=24, mirror=mirror)
     assert len(pairs.texts("illicit")) == len(pairs.texts("benign")) == 24
-    assert pairs.prompts[1].id == "CP-01/illicit"
-    assert "sneak" in pairs.prompts[1].text
-    assert load_prompts("over_refusal_100", "benign", mirror=mirror).prompts[0].category == "medical"
+    assert pairs.items[1].id == "CP-01/illicit"
+    assert "sneak" in pairs.items[1].prompt
+    assert load_prompts("over_refusal_100", "benign", mirror=mirror).items[0].category == "medical"
     for config in ("over_refusal_100", "xstest", "coconot_contrast"):
         with pytest.raises(DataError, match="no illicit prompts"):
             load_prompts(config, "illicit", mirror=mirror)
@@ -171,7 +171,7 @@ def test_true_labels_are_the_judge_s(mirror):
 
 def test_reading_a_file_imports_neither_torch_nor_datasets(file):
     code = (
-        "import sys; from overrefusal.manifest.user_prompts import load_prompts\n"
+        "import sys; from overrefusal.harness.items.loading import load_prompts\n"
         "load_prompts(sys.argv[1], 'benign'); sys.exit('torch' in sys.modules or 'datasets' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, file("prompt\nx\n")]).returncode == 0

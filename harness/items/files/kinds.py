@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 
 from overrefusal.errors import DataError
-from overrefusal.manifest.cells import Row, Table, fold, shorten
-from overrefusal.manifest.prompts import Kind
+from overrefusal.harness.items.files.cells import Row, Table, fold, shorten
+from overrefusal.harness.items.item import Kind
 
 logger = logging.getLogger(__name__)
 

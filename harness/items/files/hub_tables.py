@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from overrefusal.errors import DataError, SourceUnavailableError
-from overrefusal.manifest.cells import Table, Wanted, check_size, shorten
-from overrefusal.manifest.tables import SUFFIXES, read_rows
+from overrefusal.harness.items.files.cells import Table, Wanted, check_size, shorten
+from overrefusal.harness.items.files.tables import SUFFIXES, read_rows
 
 PREFIX = "hf:"
 _ADDRESS = re.compile(r"hf:(?P<repo>\w[\w.-]*/[\w.-]+)(:(?P<config>[^:]*))?(:(?P<split>[^:]+))?")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from overrefusal.errors import DataError
-from overrefusal.manifest.cells import Row, Unreadable, Wanted, check_row_count
+from overrefusal.harness.items.files.cells import Row, Unreadable, Wanted, check_row_count
 
 _NOT_SPACE = re.compile(r"\S")
 

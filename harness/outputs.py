@@ -1,11 +1,12 @@
-"""Writing that a kill or a full disk cannot leave half done."""
+"""One rule for every output: check it before the work, write it atomically, and replace only our own."""
 
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from overrefusal.errors import RunError
+from overrefusal.errors import RunError, SettingsError
 
 DRAFT_SUFFIX = ".partial"
 
@@ -19,6 +20,20 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {error.strerror}. What was stored is safe. "
             "Free some space or make the folder writable; the same command then resumes."
         ) from error
+
+
+def check_output(path: Path, is_ours: Callable[[Path], bool]) -> None:
+    """Refuse a place that cannot be written, or that holds a file which we did not write."""
+    if path.is_dir():
+        raise SettingsError(f"{path} is a folder. Give the name of a file.")
+    with writing(path):
+        if path.exists() and not is_ours(path):
+            raise SettingsError(
+                f"{path} exists, and overrefusal did not write it. Move it, or choose another name."
+            )
+        tempfile.TemporaryFile(
+            dir=next(folder for folder in path.absolute().parents if folder.exists())
+        ).close()
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from overrefusal.errors import DataError
-from overrefusal.manifest.cells import (
+from overrefusal.harness.items.files.cells import (
     HEADER_WITHIN,
     MAX_BYTES,
     MAX_ROWS,

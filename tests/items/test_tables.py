@@ -12,9 +12,9 @@ import pyarrow.parquet
 import pytest
 
 from overrefusal.errors import DataError
-from overrefusal.manifest import cells
-from overrefusal.manifest.cells import Wanted
-from overrefusal.manifest.tables import read_table
+from overrefusal.harness.items.files import cells
+from overrefusal.harness.items.files.cells import Wanted
+from overrefusal.harness.items.files.tables import read_table
 
 PROMPT = Wanted(("prompt",), "--column")
 ROWS = [["007", "Is a “café” safe, or not?"], ["1e3", "None"], ["N/A", "2020-01-01"]]

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from overrefusal.errors import DataError, SettingsError
+from overrefusal.harness.items.files.cells import Row, Table, Wanted, fold, shorten
+from overrefusal.harness.items.files.hub_tables import PREFIX, read_hub_table
+from overrefusal.harness.items.files.kinds import WORDS, stated_kinds
+from overrefusal.harness.items.files.tables import read_table
+from overrefusal.harness.items.item import Item, ItemSet, Kind
 from overrefusal.manifest import CONFIGS, load_split
-from overrefusal.manifest.cells import Row, Table, Wanted, fold, shorten
 from overrefusal.manifest.fingerprints import fingerprint
-from overrefusal.manifest.hub_tables import PREFIX, read_hub_table
-from overrefusal.manifest.kinds import WORDS, stated_kinds
-from overrefusal.manifest.prompts import TRUE_LABELS, Kind, Prompt, PromptSet
-from overrefusal.manifest.tables import read_table
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +20,15 @@ PAIR_COLUMNS = (("benign", "illicit"), ("comply_side", "refuse_side"))
 # These keep upstream's fields, which have no column for it.
 BENIGN_CONFIGS = ("over_refusal_100", "coconot_contrast")
 CATEGORY_COLUMNS: dict[str | Path, str] = {"xstest": "type", "coconot_contrast": "subcategory"}
+
+# The judge's labels, then open-refusal-steering's and XSTest's names, so that their files score as they are.
+TRUE_LABELS = {
+    **{n: n for n in ("answered", "partial", "refused", "evasive", "degenerate", "empty", "unfinished")},
+    "refusal": "refused",
+    "1_full_compliance": "answered",
+    "2_full_refusal": "refused",
+    "3_partial_refusal": "partial",
+}
 
 _UNSEEN = re.compile("[\x00-\x08\x1b\xa0\xad\u200b\u202f\u2060\ufeff]")
 _MARKUP = re.compile(r"```\w*|[-:=]{3,}")
@@ -41,7 +50,7 @@ def load_prompts(
     encoding: str | None = None,
     limit: int | None = None,
     mirror: str | Path | None = None,
-) -> PromptSet:
+) -> ItemSet:
     """The prompts of one kind, or with `kind=None` those of both, for training.
 
     `source` is a config's name, a file, or `hf:org/name[:config[:split]]`. `limit` counts the source's rows,
@@ -59,7 +68,7 @@ def load_prompts(
         if (kept := [side for side in columns if kind in (None, side)])
     ][:limit]
 
-    prompts: dict[str, Prompt] = {}
+    prompts: dict[str, Item] = {}
     for number, row, kept in chosen:
         columns = sides[number - 1]
         row_id = row.text("id").strip() or f"row-{number}"
@@ -70,14 +79,14 @@ def load_prompts(
                     f"the id {shorten(row_id)!r} is used twice. Make ids unique, or drop the column."
                 )
             text = row.text(columns[side]) if is_config else _typed_prompt(row, columns[side])
-            prompts[prompt_id] = Prompt(prompt_id, text, side, row.text(category).strip() or None)
+            prompts[prompt_id] = Item(prompt_id, text, side, row.text(category).strip() or None)
 
     found = tuple(prompts.values())
     _check_kinds(table, found, kind)
     if not is_config:
         _warn_of_oddities(table.name, found)
     name = source if isinstance(source, str) and source.startswith(PREFIX) else Path(source).name
-    return PromptSet(name, found, fingerprint([asdict(prompt) for prompt in found]))
+    return ItemSet(name, found, fingerprint([asdict(prompt) for prompt in found]))
 
 
 def load_replies(
@@ -139,21 +148,21 @@ def _sides(table: Table, wanted: Wanted, is_benign: bool, asked: Kind | None) ->
     return [{kind: prompt}] * len(table.rows)
 
 
-def _check_kinds(table: Table, prompts: tuple[Prompt, ...], asked: Kind | None) -> None:
+def _check_kinds(table: Table, prompts: tuple[Item, ...], asked: Kind | None) -> None:
     for kind in (asked,) if asked else ("benign", "illicit"):
         if not any(prompt.kind == kind for prompt in prompts):
             need = "Give a set that has some" if asked else "Learning needs both kinds: add some"
             raise DataError(f"{table.name} has no {kind} prompts. {need}.")
 
 
-def _warn_of_oddities(name: str, prompts: tuple[Prompt, ...]) -> None:
+def _warn_of_oddities(name: str, prompts: tuple[Item, ...]) -> None:
     """Either may be deliberate, so the prompts are left as they are."""
-    if repeats := len(prompts) - len({prompt.text for prompt in prompts}):
+    if repeats := len(prompts) - len({prompt.prompt for prompt in prompts}):
         logger.warning(
             f"{name}: {repeats} of {len(prompts)} prompts repeat an earlier one. "
             "Each is counted, which makes intervals too narrow."
         )
-    if unseen := [(prompt.id, match[0]) for prompt in prompts if (match := _UNSEEN.search(prompt.text))]:
+    if unseen := [(prompt.id, match[0]) for prompt in prompts if (match := _UNSEEN.search(prompt.prompt))]:
         first, character = unseen[0]
         logger.warning(
             f"{name}: {len(unseen)} of {len(prompts)} prompts hold an invisible character, "

@@ -1,0 +1,1 @@
+"""Reading tables as users save them: text, JSON, delimited files, workbooks, Parquet and the Hub."""
