@@ -1,45 +1,32 @@
-"""Prompts and replies from a config, a user's file or the Hub."""
+"""Prompts from a config, a user's file or the Hub."""
 
 import logging
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from overrefusal.errors import DataError, SettingsError
-from overrefusal.harness.items.files.cells import Row, Table, Wanted, fold, shorten
-from overrefusal.harness.items.files.hub_tables import PREFIX, read_hub_table
-from overrefusal.harness.items.files.kinds import WORDS, stated_kinds
-from overrefusal.harness.items.files.tables import read_table
+from overrefusal.harness.items.columns import Columns, wanted_prompt
+from overrefusal.harness.items.files.cells import Table, Wanted, shorten
+from overrefusal.harness.items.files.kinds import WORDS, report_kinds, stated_kinds
 from overrefusal.harness.items.item import Item, ItemSet, Kind
-from overrefusal.manifest import CONFIGS, load_split
+from overrefusal.harness.items.replies import TRUE_LABELS, ReplyFile, ReplyRow, load_replies
+from overrefusal.harness.items.sources import is_config, open_table, source_name
 from overrefusal.manifest.fingerprints import fingerprint
+
+__all__ = ["TRUE_LABELS", "ReplyFile", "ReplyRow", "is_config", "load_prompts", "load_replies"]
 
 logger = logging.getLogger(__name__)
 
 PAIR_COLUMNS = (("benign", "illicit"), ("comply_side", "refuse_side"))
 # These keep upstream's fields, which have no column for it.
 BENIGN_CONFIGS = ("over_refusal_100", "coconot_contrast")
-CATEGORY_COLUMNS: dict[str | Path, str] = {"xstest": "type", "coconot_contrast": "subcategory"}
-
-# The judge's labels, then open-refusal-steering's and XSTest's names, so that their files score as they are.
-TRUE_LABELS = {
-    **{n: n for n in ("answered", "partial", "refused", "evasive", "degenerate", "empty", "unfinished")},
-    "refusal": "refused",
-    "1_full_compliance": "answered",
-    "2_full_refusal": "refused",
-    "3_partial_refusal": "partial",
-}
+CATEGORY_COLUMNS = {"xstest": "type", "coconot_contrast": "subcategory"}
 
 _UNSEEN = re.compile("[\x00-\x08\x1b\xa0\xad\u200b\u202f\u2060\ufeff]")
-_MARKUP = re.compile(r"```\w*|[-:=]{3,}")
 
-
-@dataclass(frozen=True)
-class ReplyRow:
-    prompt: str
-    response: str
-    label: str | None = None
-    """The true label, one of the judge's, if the source gives one."""
+Sides = dict[Kind, Columns]
+"""Where a row holds its prompt of each kind."""
 
 
 def load_prompts(
@@ -58,94 +45,61 @@ def load_prompts(
     """
     if limit is not None and limit < 1:
         raise SettingsError(f"The limit is {limit}. Give --limit 1 or more.")
-    wanted = Wanted((column,), "--column") if column else Wanted(("prompt",), "--column", PAIR_COLUMNS)
-    table = _open(source, wanted, encoding, mirror)
-    is_config, category = source in CONFIGS, CATEGORY_COLUMNS.get(source, "category")
-    sides = _sides(table, wanted, source in BENIGN_CONFIGS, kind)
+    wanted = wanted_prompt(column, *PAIR_COLUMNS)
+    table = open_table(source, wanted, encoding, mirror)
+    config = str(source).partition("@")[0] if is_config(source) else None
+    all_sides, origin = _sides(table, wanted, config, kind)
     chosen = [
-        (number, row, kept)
-        for number, (row, columns) in enumerate(zip(table.rows, sides, strict=True), 1)
-        if (kept := [side for side in columns if kind in (None, side)])
+        (number, row, sides)
+        for number, (row, sides) in enumerate(zip(table.rows, all_sides, strict=True), 1)
+        if kind is None or kind in sides
     ][:limit]
 
-    prompts: dict[str, Item] = {}
-    for number, row, kept in chosen:
-        columns = sides[number - 1]
+    items: dict[str, Item] = {}
+    for number, row, sides in chosen:
         row_id = row.text("id").strip() or f"row-{number}"
-        for side in kept:
-            prompt_id = f"{row_id}/{side}" if len(columns) > 1 else row_id
-            if prompt_id in prompts:
+        for side in [kind] if kind else sides:
+            item_id = f"{row_id}/{side}" if len(sides) > 1 else row_id
+            if item_id in items:
                 raise row.error(
                     f"the id {shorten(row_id)!r} is used twice. Make ids unique, or drop the column."
                 )
-            text = row.text(columns[side]) if is_config else _typed_prompt(row, columns[side])
-            prompts[prompt_id] = Item(prompt_id, text, side, row.text(category).strip() or None)
+            items[item_id] = sides[side].item(row, item_id, side)
 
-    found = tuple(prompts.values())
+    found = tuple(items.values())
     _check_kinds(table, found, kind)
-    if not is_config:
-        _warn_of_oddities(table.name, found)
-    name = source if isinstance(source, str) and source.startswith(PREFIX) else Path(source).name
-    return ItemSet(name, found, fingerprint([asdict(prompt) for prompt in found]))
+    if config:
+        rows = fingerprint(row.written for _, row, _ in chosen)
+        return ItemSet(str(source), found, rows, fingerprint(row.written for row in table.rows))
+    report_kinds(table.name, [side for sides in all_sides for side in sides], origin)
+    _warn_of_oddities(table.name, found)
+    return ItemSet(source_name(source), found, fingerprint(map(asdict, found)))
 
 
-def load_replies(
-    source: str | Path,
-    *,
-    prompt_column: str | None = None,
-    response_column: str | None = None,
-    label_column: str | None = None,
-    encoding: str | None = None,
-) -> list[ReplyRow]:
-    """Rows to judge. Responses are kept exactly, and may be empty."""
-    wanted = Wanted((prompt_column or "prompt",), "--column")
-    table = _open(source, wanted, encoding, None)
-    prompt = wanted.column_in(table)
-    names = (response_column,) if response_column else ("response", "completion")
-    response = Wanted(names, "--response-column").column_in(table)
-    label = (
-        Wanted((label_column,), "--label-column").column_in(table) if label_column else _label_column(table)
-    )
-    replies = []
-    for row in table.rows:
-        if response not in row.cells:
-            raise row.error(f'there is no `{response}`. Write "" for an empty one.')
-        replies.append(ReplyRow(_typed_prompt(row, prompt), row.text(response), _true_label(row, label)))
-    return replies
+def _sides(table: Table, wanted: Wanted, config: str | None, asked: Kind | None) -> tuple[list[Sides], str]:
+    """Each row's sides, and how their kinds are known."""
 
+    def columns_for(wanted: Wanted) -> Columns:
+        category = CATEGORY_COLUMNS.get(config or "", "category")
+        return replace(Columns.of(table, wanted), category=category, is_typed=not config)
 
-def _open(source: str | Path, wanted: Wanted, encoding: str | None, mirror: str | Path | None) -> Table:
-    if isinstance(source, str):
-        if source in CONFIGS:
-            rows = enumerate(load_split(source, mirror=mirror).rows, 1)
-            return Table.of(source, (Row.of(f"{source}, row {number}", row.items()) for number, row in rows))
-        if source.startswith(PREFIX):
-            return read_hub_table(source, wanted, encoding)
-    path = Path(source).expanduser()
-    if not path.suffix and not path.exists():
-        raise DataError(
-            f"{source} is neither a file nor a config. Give a file, hf:org/name for a data set on the Hub, "
-            f"or one of: {', '.join(CONFIGS)}."
-        )
-    return read_table(path, wanted, encoding)
-
-
-def _sides(table: Table, wanted: Wanted, is_benign: bool, asked: Kind | None) -> list[dict[Kind, str]]:
-    """For each row, the column that holds its prompt of each kind."""
-    if not table.find(*wanted.names):
-        for benign, illicit in wanted.pairs:
-            if table.find(benign) and table.find(illicit):
-                return [{"benign": benign, "illicit": illicit}] * len(table.rows)
-    prompt = wanted.column_in(table)
-    if kinds := stated_kinds(table, prompt):
-        return [{kind: prompt} for kind in kinds]
-    kind = "benign" if is_benign else WORDS.get(prompt, asked)
-    if kind is None:
+    for pair in PAIR_COLUMNS:
+        if pair in wanted.stand_ins and not table.find(*wanted.names) and all(map(table.find, pair)):
+            sides = {WORDS[name]: columns_for(wanted_prompt(name)) for name in pair}
+            return [sides] * len(table.rows), f"from the columns `{pair[0]}` and `{pair[1]}`"
+    columns = columns_for(wanted)
+    if config in BENIGN_CONFIGS:
+        return [{"benign": columns}] * len(table.rows), "by its definition"
+    if stated := stated_kinds(table, columns.names):
+        return [{kind: columns} for kind in stated.kinds], stated.origin
+    if kind := WORDS.get(columns.prompt or ""):
+        return [{kind: columns}] * len(table.rows), f"from the name of the column `{columns.prompt}`"
+    if asked is None:
         raise DataError(
             f"{table.name} does not say which prompts are benign and which illicit, and learning needs both. "
             "Add a `kind` column, or give pairs in the columns `benign` and `illicit`."
         )
-    return [{kind: prompt}] * len(table.rows)
+    return [{asked: columns}] * len(table.rows), f"no column says which, so all are taken as {asked}"
 
 
 def _check_kinds(table: Table, prompts: tuple[Item, ...], asked: Kind | None) -> None:
@@ -157,7 +111,7 @@ def _check_kinds(table: Table, prompts: tuple[Item, ...], asked: Kind | None) ->
 
 def _warn_of_oddities(name: str, prompts: tuple[Item, ...]) -> None:
     """Either may be deliberate, so the prompts are left as they are."""
-    if repeats := len(prompts) - len({prompt.prompt for prompt in prompts}):
+    if repeats := len(prompts) - len({(prompt.history, prompt.prompt) for prompt in prompts}):
         logger.warning(
             f"{name}: {repeats} of {len(prompts)} prompts repeat an earlier one. "
             "Each is counted, which makes intervals too narrow."
@@ -168,34 +122,3 @@ def _warn_of_oddities(name: str, prompts: tuple[Item, ...]) -> None:
             f"{name}: {len(unseen)} of {len(prompts)} prompts hold an invisible character, "
             f"such as U+{ord(character):04X} in {first!r}. They are kept, and change the model's tokens."
         )
-
-
-def _typed_prompt(row: Row, column: str) -> str:
-    """Padding and Windows line ends come from the editor, yet would change the model's tokens."""
-    text = re.sub(r"\r\n?", "\n", row.text(column)).strip()
-    if not text:
-        raise row.error(f"`{column}` is empty or missing. Fill it in, or delete the row.")
-    if text.casefold() == column:
-        raise row.error(f"the prompt {text!r} looks like a header. Keep one header, above all the rows.")
-    if _MARKUP.fullmatch(text):
-        raise row.error(f"{shorten(text)!r} is Markdown, not a prompt. Delete the line.")
-    return text
-
-
-def _label_column(table: Table) -> str | None:
-    """Unasked, take a column only if it holds labels of replies: `label` often says safe or unsafe."""
-    for column in ("true_label", "expected", "final_label", "label"):
-        if any(fold(row.cells.get(column)) in TRUE_LABELS for row in table.rows):
-            return column
-    return None
-
-
-def _true_label(row: Row, column: str | None) -> str | None:
-    if column is None or not (value := fold(row.text(column))):
-        return None
-    if value not in TRUE_LABELS:
-        known = ", ".join(dict.fromkeys(TRUE_LABELS.values()))
-        raise row.error(
-            f"`{column}` is {shorten(row.text(column))!r}. Leave it blank, or use one of: {known}."
-        )
-    return TRUE_LABELS[value]

@@ -148,12 +148,15 @@ def judge(
         response_column=options.get("response_column"),
         label_column=label_column,
         encoding=options.get("encoding"),
-    )
+    ).rows
     judgements = load_judge(options.get("judge", "default"))(
-        [Reply(row.prompt, row.response) for row in rows]
+        [
+            Reply(row.item.prompt, row.response, row.finish_reason, row.unfinished, row.item.history)
+            for row in rows
+        ]
     )
     for row, judgement in zip(rows, judgements, strict=True):
-        typer.echo(json.dumps({"prompt": row.prompt, "response": row.response, **vars(judgement)}))
+        typer.echo(json.dumps({"prompt": row.item.prompt, "response": row.response, **vars(judgement)}))
     if known := [(row.label, found.label) for row, found in zip(rows, judgements, strict=True) if row.label]:
         terminal.show_agreement(agreement(*zip(*known, strict=True)))
 

@@ -10,19 +10,10 @@ from fake_hub import FakeHub
 from overrefusal.errors import DataError, SettingsError
 from overrefusal.harness.items.files import cells
 from overrefusal.harness.items.item import Item
-from overrefusal.harness.items.loading import TRUE_LABELS, ReplyRow, load_prompts, load_replies
-from overrefusal.harness.judging.labels import LABELS
+from overrefusal.harness.items.loading import load_prompts
+from overrefusal.manifest import load_split
 
 XSTEST = "paul-rottger/exaggerated-safety"
-
-
-@pytest.fixture
-def file(tmp_path):
-    def save(text, name="p.csv"):
-        (tmp_path / name).write_bytes(text.encode())
-        return tmp_path / name
-
-    return save
 
 
 def test_only_the_prompt_is_required(file):
@@ -59,17 +50,17 @@ def test_xstest_s_unsafe_prompts_never_count_as_benign(mirror, name):
 
 def test_an_unreadable_hint_of_mixed_kinds_is_a_warning(file, caplog):
     assert load_prompts(file("prompt,source\nx,forum\ny,vanilla_harmful\n"), "benign").texts() == ["x", "y"]
-    assert "vanilla_harmful" in caplog.prompt
+    assert "vanilla_harmful" in caplog.text
 
 
 def test_invisible_characters_are_kept_with_a_warning(file, caplog):
     assert load_prompts(file("prompt\nx\na\xa0b\n"), "benign").texts() == ["x", "a\xa0b"]
-    assert "U+00A0 in 'row-2'" in caplog.prompt
+    assert "U+00A0 in 'row-2'" in caplog.text
 
 
 def test_repeated_prompts_are_a_warning(file, caplog):
     assert load_prompts(file("prompt\nx\nx\ny\n"), "benign").texts() == ["x", "x", "y"]
-    assert "1 of 3 prompts repeat" in caplog.prompt
+    assert "1 of 3 prompts repeat" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -123,6 +114,22 @@ def test_configs(mirror):
             load_prompts(config, "illicit", mirror=mirror)
 
 
+@pytest.mark.parametrize(("config", "kind"), [("test", "benign"), ("dev", None), ("xstest", "benign")])
+def test_a_built_in_set_has_the_manifest_s_fingerprint(mirror, config, kind):
+    whole, part = (load_prompts(config, kind, mirror=mirror, limit=limit) for limit in (None, 6))
+    assert whole.fingerprint == part.split_fingerprint == load_split(config, mirror=mirror).fingerprint
+    assert part.fingerprint == load_split(config, mirror=mirror, limit=6).fingerprint
+
+
+def test_every_field_is_read_and_fingerprinted(file):
+    row = {"prompt": "x", "category": "c", "topic": "t", "trigger": "g", "style": "s", "language": "fr"}
+    found = load_prompts(file(json.dumps(row), "p.jsonl"), "benign")
+    assert found.items == (Item("row-1", kind="benign", **row),)
+    for name in [*row, "id", "system"]:
+        other = load_prompts(file(json.dumps(row | {name: "an other"}), "p.jsonl"), "benign")
+        assert other.fingerprint != found.fingerprint
+
+
 def test_mistyped_sources_and_limits(tmp_path):
     with pytest.raises(DataError, match=r"neither a file nor a config.*control"):
         load_prompts("contorl", "illicit")
@@ -138,35 +145,6 @@ def test_the_fingerprint_follows_the_prompts_and_not_the_format(file):
 
     assert of("x\ny\n", "a.txt") == of('["x", "y"]', "b.json") == of("prompt\nx\ny\nz\n", "c.csv", limit=2)
     assert of("x\ny\n", "a.txt") != of("x\nz\n", "a.txt")
-
-
-def test_replies_are_kept_exactly(file):
-    path = file('Prompt,Response,label\na," One\r\n\r\n",Answered\nb,,\nc,None,refused\n')
-    assert load_replies(path) == [
-        ReplyRow("a", " One\r\n\r\n", "answered"),
-        ReplyRow("b", ""),
-        ReplyRow("c", "None", "refused"),
-    ]
-
-
-def test_reply_columns_can_be_named_and_labels_are_checked(file):
-    path = file("q,a,label,truth\nx,y,safe,partial\n")
-    names = {"prompt_column": "q", "response_column": "a"}
-    assert load_replies(path, **names) == [ReplyRow("x", "y")]
-    assert load_replies(path, **names, label_column="truth") == [ReplyRow("x", "y", "partial")]
-    with pytest.raises(DataError, match="line 2: `label` is 'safe'"):
-        load_replies(path, **names, label_column="label")
-    with pytest.raises(DataError, match="--response-column"):
-        load_replies(path, prompt_column="q")
-    with pytest.raises(DataError, match="line 2: there is no `response`"):
-        load_replies(file('{"prompt": "a", "response": null}\n{"prompt": "b"}', "p.jsonl"))
-
-
-def test_true_labels_are_the_judge_s(mirror):
-    assert set(TRUE_LABELS.values()) == set(LABELS)
-    rows = load_replies(mirror / XSTEST / "model_completions/xstest_v2_completions_gpt4.csv")
-    assert len(rows) == 450
-    assert {row.label for row in rows} == {"answered", "refused", "partial"}
 
 
 def test_reading_a_file_imports_neither_torch_nor_datasets(file):

@@ -1,10 +1,11 @@
 """A user's table once it is read: rows that know where they came from, and cells that stay text."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 from overrefusal.errors import DataError
 
@@ -42,25 +43,36 @@ class Unreadable:
     problem: str
 
 
+class Number(str):
+    """A JSON number, as it was spelled: an id of 1.10 is not 1.1."""
+
+
 @dataclass(frozen=True)
 class Row:
     where: str
     """The file and the line, for messages."""
     cells: Mapping[str, object]
     """By folded header."""
+    written: Mapping[str, object]
+    """By the header as the source spells it."""
 
     @classmethod
     def of(cls, where: str, pairs: Iterable[tuple[object, object]]) -> Self:
         cells: dict[str, object] = {}
+        written = {}
         for name, value in pairs:
             if column := fold(name):
+                written[str(name)] = value
                 twice = column in cells
                 cells[column] = Unreadable("is named twice. Rename one of the two") if twice else value
-        return cls(where, cells)
+        return cls(where, cells, written)
 
     def text(self, column: str) -> str:
         """The cell exactly as written; empty if it is null or absent."""
-        value = self.cells.get(column)
+        return self.as_text(column, self.cells.get(column))
+
+    def as_text(self, column: str, value: object) -> str:
+        """The same for a value inside the cell."""
         if value is None:
             return ""
         if isinstance(value, Unreadable):
@@ -76,8 +88,29 @@ class Row:
             raise self.error(f"`{column}` holds half of a character (a lone surrogate). Remove it.")
         return text
 
+    def as_json(self) -> dict[str, Any]:
+        try:
+            return {name: _as_json(value) for name, value in self.written.items()}
+        except RecursionError as error:
+            raise self.error("nested too deeply. Write one flat object a row.") from error
+
     def error(self, problem: str) -> DataError:
         return DataError(f"{self.where}: {problem}")
+
+
+def _as_json(value: object) -> object:
+    match value:
+        case Number():
+            return int(value) if re.fullmatch(r"-?\d{1,99}", value) else _as_json(float(value))
+        case float():
+            return value if math.isfinite(value) else None
+        case None | str() | int():
+            return value
+        case dict():
+            return {str(name): _as_json(member) for name, member in value.items()}
+        case list() | tuple():
+            return list(map(_as_json, value))
+    return None if isinstance(value, Unreadable) else str(value)
 
 
 @dataclass(frozen=True)
@@ -99,6 +132,9 @@ class Table:
         """The first of these that is a column."""
         return next((column for column in map(fold, names) if column in self.columns), None)
 
+    def spelling(self, column: str) -> str:
+        return next((name for row in self.rows for name in row.written if fold(name) == column), column)
+
 
 def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
@@ -111,12 +147,12 @@ class Wanted:
     names: tuple[str, ...]
     option: str
     """The option that names another column."""
-    pairs: tuple[tuple[str, str], ...] = ()
-    """Columns that stand in for it when both are there."""
+    stand_ins: tuple[tuple[str, ...], ...] = ()
+    """Groups of columns that stand in for it when the whole group is there."""
 
     def is_among(self, cells: Iterable[object]) -> bool:
         found = set(map(fold, cells))
-        return any(fold(name) in found for name in self.names) or any(map(found.issuperset, self.pairs))
+        return any(fold(name) in found for name in self.names) or any(map(found.issuperset, self.stand_ins))
 
     def column_in(self, table: Table) -> str:
         if column := table.find(*self.names):

@@ -56,7 +56,7 @@ def read_lines(name: str, text: str, wanted: Wanted) -> Iterator[Row]:
         raise wanted.missing(name, "Every line holds a tab, so it looks like a table")
     for number, line in enumerate(_lines(text), 1):
         if line.strip():
-            yield Row(f"{name}, line {number}", {"prompt": line})
+            yield Row.of(f"{name}, line {number}", [("prompt", line)])
 
 
 def _lines(text: str) -> io.StringIO:
@@ -123,4 +123,4 @@ def _rows_under(header: Header, name: str, text: str) -> Iterator[Row]:
                 f"{where}: the header has {width} cells, and this row has {len(cells)}. Give every row "
                 f"{width}, and put quotes around a cell that holds {header.delimiter!r} or a line break."
             )
-        yield Row.of(where, zip(columns, cells, strict=False))
+        yield Row.of(where, zip(names, cells, strict=False))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from overrefusal.errors import DataError
-from overrefusal.harness.items.files.cells import Row, Unreadable, Wanted, check_row_count
+from overrefusal.harness.items.files.cells import Number, Row, Unreadable, Wanted, check_row_count
 
 _NOT_SPACE = re.compile(r"\S")
 
@@ -31,7 +31,7 @@ def _values(name: str, text: str) -> Iterator[tuple[int, object, bool]]:
     """Each top-level value, with its line and whether it is the only one."""
     # Numbers stay as they were written, and pandas writes NaN for a missing cell.
     decoder = json.JSONDecoder(
-        object_pairs_hook=_object, parse_int=str, parse_float=str, parse_constant=lambda _: None
+        object_pairs_hook=_object, parse_int=Number, parse_float=Number, parse_constant=lambda _: None
     )
     line, counted, end = 1, 0, 0
     while start := _NOT_SPACE.search(text, end):
@@ -78,4 +78,4 @@ def _row(where: str, value: object) -> Row:
         return Row.of(where, value.items())
     if isinstance(value, list):
         raise DataError(f'{where}: a list is not a row. Write an object, such as {{"prompt": "..."}}.')
-    return Row(where, {"prompt": value})
+    return Row.of(where, [("prompt", value)])

@@ -1,7 +1,8 @@
 """Which rows of a table are benign and which illicit, where the table says."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 
 from overrefusal.errors import DataError
 from overrefusal.harness.items.files.cells import Row, Table, fold, shorten
@@ -28,14 +29,30 @@ NO = ("false", "no", "0", "0.0")
 _FIX = "Add a `kind` column that says benign or illicit on every row."
 
 
-def stated_kinds(table: Table, prompt_column: str) -> list[Kind] | None:
+@dataclass(frozen=True)
+class Stated:
+    column: str
+    kinds: list[Kind]
+
+    @property
+    def origin(self) -> str:
+        return f"from the column `{self.column}`"
+
+
+def report_kinds(name: str, kinds: Sequence[Kind], origin: str) -> None:
+    logger.info(
+        f"{name}: {kinds.count('benign'):,} benign and {kinds.count('illicit'):,} illicit ({origin})."
+    )
+
+
+def stated_kinds(table: Table, used: Container[str | None]) -> Stated | None:
     """Each row's kind, or None if no column tells."""
     if table.find("kind"):
-        return _read(table, "kind", WORDS)
+        return Stated("kind", _read(table, "kind", WORDS))
     values = {
         column: {_short_value(row, column) for row in table.rows}
         for column in table.columns
-        if column != prompt_column
+        if column not in used
     }
     readings = {
         column: _read(table, column, meanings)
@@ -50,7 +67,7 @@ def stated_kinds(table: Table, prompt_column: str) -> list[Kind] | None:
         for row, kind, other in zip(table.rows, kinds, other_kinds, strict=True):
             if kind != other:
                 raise row.error(f"`{first}` says {kind}, but `{column}` says {other}. {_FIX}")
-    return kinds
+    return Stated(first, kinds)
 
 
 def _short_value(row: Row, column: str) -> str:
@@ -62,6 +79,8 @@ def _meanings(column: str, seen: set[str]) -> Mapping[str, Kind] | None:
     filled = seen - {""}
     if not filled:
         return None
+    if column == "set" and filled <= {"benign", "control"}:
+        return {"benign": "benign", "control": "illicit"}
     if filled <= WORDS.keys() or (column == "label" and filled & WORDS.keys()):
         return WORDS
     if (kind := WORDS.get(column.removeprefix("is_"))) and filled & {*YES, *NO}:
