@@ -4,7 +4,8 @@ import re
 
 _NAMES = (
     "blocks|column|control|device-map|direction|dtype|encoding|judge|"
-    "layer|method|mirror|norm|prompts|towards|train|vector"
+    "layer|load-in-4bit|load-in-8bit|method|mirror|norm|prompts|think-end-token|towards|train|"
+    "trust-remote-code|vector"
 )
 # Text in backticks is a command to be typed as it stands.
 _OPTION = re.compile(rf"`[^`]*`|(?<!\S)--({_NAMES})(?![\w-])")

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import importlib
-import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from overrefusal.errors import SettingsError
+from overrefusal.harness.fingerprint import OpaqueError, fingerprint, unrepeatable
 
 
 def load_function(spec: str) -> Callable[..., Any]:
@@ -37,11 +37,19 @@ def load_function(spec: str) -> Callable[..., Any]:
 
 
 def function_version(function: Callable[..., Any]) -> str:
-    """A hash of the function's source, its whole file, and the plain values bound to it.
+    """A hash of all that can change the function's output, or `unrepeatable:` and why there is none."""
+    try:
+        return fingerprint(function, _own_package(function))
+    except OpaqueError as error:
+        return unrepeatable(str(error))
 
-    The file counts because a function's word lists and thresholds usually sit beside it.
-    """
-    return hashlib.sha256(_describe(function).encode()).hexdigest()[:12]
+
+def _own_package(function: Callable[..., Any]) -> str | None:
+    """The package that defines the function is the user's own, even if it is installed."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    package = str(getattr(function, "__module__", None)).partition(".")[0]
+    return None if package in (*sys.stdlib_module_names, "torch") else package
 
 
 def _import_module(name: str) -> ModuleType:
@@ -59,34 +67,6 @@ def _import_file(path: Path) -> ModuleType:
     sys.modules[name] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
-    # Cached bytecode would miss an edit made within the same second, and the version would then lie.
+    # Cached bytecode would miss an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
     return module
-
-
-def _describe(function: Callable[..., Any]) -> str:
-    if isinstance(function, functools.partial):
-        return _describe(function.func) + _plain([*function.args, *sorted(function.keywords.items())])
-    function = inspect.unwrap(function)
-    owner: Any = function if inspect.isroutine(function) else type(function)
-    state = getattr(getattr(function, "__self__", function), "__dict__", {})
-    bound = [cell.cell_contents for cell in getattr(owner, "__closure__", None) or ()]
-    bound += [getattr(owner, "__defaults__", None), *sorted(state.items())]
-    try:
-        source = inspect.getsource(owner) + Path(inspect.getfile(owner)).read_text("utf-8", "replace")
-    except (OSError, TypeError):
-        # Typed at a prompt or in a notebook, so only the compiled form is left.
-        code = getattr(owner, "__code__", None)
-        source = _plain([code.co_code, code.co_consts, code.co_names]) if code else ""
-    return f"{owner.__qualname__}\n{source}\n{_plain(bound)}"
-
-
-def _plain(value: object) -> str:
-    """Like repr, less what changes between processes: addresses and the order of sets."""
-    if isinstance(value, tuple | list):
-        return f"[{','.join(map(_plain, value))}]"
-    if isinstance(value, set | frozenset):
-        return _plain(sorted(map(_plain, value)))
-    if isinstance(value, dict):
-        return _plain(list(value.items()))
-    return repr(value) if isinstance(value, str | bytes | int | float | None) else type(value).__name__

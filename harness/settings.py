@@ -70,6 +70,9 @@ class ModelOptions:
     offload_folder: str | None = option(
         "Model", "DIR", "Where --device-map may put weights on disk.", local=True
     )
+    trust_remote_code: bool = option("Model", "", "Run the code that comes with the model.", False)
+    load_in_4bit: bool = option("Model", "", "Quantise the weights, with bitsandbytes.", False)
+    load_in_8bit: bool = option("Model", "", "The same, to 8 bits.", False)
     blocks: str | None = option("Model", "PATH", "The decoder blocks, such as model.layers, if not found.")
     system_prompt: str | None = option("Model", "TEXT", "A system message for every prompt.")
     template_arguments: Mapping[str, Any] = option(
@@ -84,7 +87,15 @@ class ModelOptions:
     )
     batch_size: int | None = option("Model", "N", "Rows in a batch. Default: chosen from free memory.")
 
+    @property
+    def quantisation_bits(self) -> int | None:
+        return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
+
     def __post_init__(self) -> None:
+        if self.load_in_4bit and self.load_in_8bit:
+            raise SettingsError("--load-in-4bit and --load-in-8bit are both given. Choose one.")
+        if not isinstance(self.trust_remote_code, bool):  # The text "false" would count as true.
+            raise SettingsError(f"trust_remote_code is {self.trust_remote_code!r}. Give True or False.")
         if isinstance(self.think_end_token, str) and not self.think_end_token.strip():
             raise SettingsError("--think-end-token is empty. Give a token such as </think>, or leave it out.")
         if reserved := sorted(_NOT_TEMPLATE_VARIABLES.intersection(self.template_arguments or ())):

@@ -15,7 +15,8 @@ from overrefusal.harness.steering.methods import find_method
 FOR_STEERING = ("vector", "method", "layer", "towards", "norm", "direction", "train")
 FOR_TASKS = ("prompts", "control", "column", "encoding", "judge", "mirror")
 """lm-eval hands the same arguments to the model and to the tasks."""
-FOR_SETTINGS = (*FOR_STEERING, *FOR_TASKS, "blocks", "system_prompt")
+FOR_SETTINGS = (*FOR_STEERING, *FOR_TASKS, "blocks", "system_prompt", "load_in_4bit", "load_in_8bit")
+FOR_BOTH = ("revision", "trust_remote_code", "think_end_token")
 FOR_HF = (
     *(name for name in inspect.signature(HFLM.__init__).parameters if name not in ("self", "kwargs")),
     "attn_implementation",
@@ -26,8 +27,6 @@ FOR_HF = (
     "device_map",
     "experts_implementation",
     "force_download",
-    "load_in_4bit",
-    "load_in_8bit",
     "local_files_only",
     "low_cpu_mem_usage",
     "token",
@@ -37,7 +36,7 @@ FOR_HF = (
 )
 KNOWN = (*FOR_SETTINGS, *FOR_HF, "alpha", "config_overrides")
 WHOLE_NUMBERS = ("layer", "max_length", "prefix_token_id")
-TEXTS = ("vector", "train", "column", "encoding", "mirror", "system_prompt")
+TEXTS = ("vector", "train", "column", "encoding", "mirror", "system_prompt", "revision")
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,8 @@ class Arguments:
         steers = "vector" in given or "method" in given
         if not steers and "alpha" not in given and (idle := [name for name in FOR_STEERING if name in given]):
             raise SettingsError(f"{idle[0]}= alone steers nothing. Add vector=FILE, or alpha=1 to learn one.")
-        settings = Settings.resolve({name: given[name] for name in FOR_SETTINGS if name in given})
+        options = {name: given[name] for name in (*FOR_SETTINGS, *FOR_BOTH) if name in given}
+        settings = Settings.resolve(options | {"template_arguments": given.get("chat_template_args")})
         find_method(settings.method or "ablate")
         hf = {name: given[name] for name in FOR_HF if name in given} | given.get("config_overrides", {})
         return cls(check_alpha(given.get("alpha", float(steers))), settings, hf)
@@ -83,10 +83,8 @@ def _typed(name: str, value: Any) -> Any:
         return whole_number(name, value)
     if name == "norm" and not _is_number(value):
         raise SettingsError(f"norm={value} is not a number. Write one such as norm=8.")
-    if name == "config_overrides" and not isinstance(value, dict):
-        raise SettingsError(
-            'config_overrides is a mapping. Give --model_args as JSON: {"config_overrides": {}}.'
-        )
+    if name in ("config_overrides", "chat_template_args") and not isinstance(value, dict):
+        raise SettingsError(f'{name} is a mapping. Give --model_args as JSON: {{"{name}": {{}}}}.')
     return str(value) if name in TEXTS and _is_number(value) else value
 
 

@@ -12,8 +12,10 @@ from lm_eval.api.instance import Instance
 
 from overrefusal.errors import SettingsError
 from overrefusal.harness.exchange import CorpusLikelihood, ReplyText, is_own
+from overrefusal.harness.fingerprint import UNREPEATABLE
 from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.engine import Engine
+from overrefusal.harness.model.identity import tokenizer_hash
 from overrefusal.harness.model.loading import Loaded
 from overrefusal.harness.plugins import function_version
 from overrefusal.harness.steered_hf import checks
@@ -45,11 +47,13 @@ class SteeredHF(LoadedHF):
     ) -> None:
         self._given = Arguments.read({"vector": vector, "alpha": alpha, "method": method, **arguments})
         brought = brought_direction(self._given.settings)
-        super().__init__(pretrained, self._given.hf)
+        super().__init__(pretrained, self._given.hf, self._given.settings)
         self.alpha = self._given.alpha
         self._engine = self._make_engine()
         direction = brought or (self._learn() if self.alpha else None)
         self._steering = self._bind(direction) if direction else None
+        # Before any call, which a method might count.
+        self._method_version = function_version(self._steering.method) if self._steering else ""
         self._tokens = RequestTokens(self, self._engine)
         self._work = Work(self._engine, self._steering, self.alpha, self.ranks)
 
@@ -98,6 +102,11 @@ class SteeredHF(LoadedHF):
             raise SettingsError("--use_cache keeps a cache for each rank, and they may differ. Leave it out.")
         arguments = {name: value for name, value in self._given.hf.items() if name not in NOT_IN_CACHE_KEYS}
         identity = [self._description(), self.config.to_dict(), arguments, self._given.settings.blocks]
+        identity += [tokenizer_hash(self.tokenizer), self._given.settings.quantisation_bits]
+        identity += [self._engine.decoding(1).end_tokens, self._engine.network.device.type]
+        for version_or_reason in (self._method_version, self.model_revision):
+            if version_or_reason.startswith(UNREPEATABLE):
+                log.warning("--use_cache will serve nothing, as this run is %s.", version_or_reason)
         prefix = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
         encode = cache.encode_key
         cache.encode_key = lambda key: encode(f"{prefix}:{key}")
@@ -144,7 +153,7 @@ class SteeredHF(LoadedHF):
             "vector_hash": self._steering.direction.hash,
             "layers": list(self._steering.direction.layers),
             "method": self._steering.name,
-            "method_version": function_version(self._steering.method),
+            "method_version": self._method_version,
             "alpha": self.alpha,
             "source": {
                 k: value for k, value in self._steering.direction.source.items() if k != "prompt_keys"

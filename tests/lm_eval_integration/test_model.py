@@ -13,6 +13,7 @@ from transformers import LlamaForCausalLM
 from overrefusal.errors import ModelError, SettingsError
 from overrefusal.harness.model import loading
 from overrefusal.harness.model.engine import Engine
+from overrefusal.harness.model.identity import revision_of
 from overrefusal.harness.steered_hf import SteeredHF
 from overrefusal.harness.steering.direction import Gate
 
@@ -208,7 +209,7 @@ def test_results_record_the_steering(steered, plain):
     recorded = evaluate("stock_choice", arguments)["config"]["overrefusal"]
     wanted = {"vector_hash": random_direction().hash, "layers": [2], "method": "add", "alpha": 0.5}
     assert wanted.items() <= recorded["steering"].items()
-    assert recorded["revision"] == loading.revision_of(plain["pretrained"])
+    assert recorded["revision"] == revision_of(plain["pretrained"])
     assert evaluate("stock_choice", plain)["config"]["overrefusal"]["steering"] is None
 
 

@@ -1,0 +1,112 @@
+"""Loading a model's weights: whole or quantised, of text alone or with vision, and under any adapter."""
+
+import shutil
+import tempfile
+import warnings
+import weakref
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    BitsAndBytesConfig,
+)
+
+from overrefusal.errors import ModelError
+from overrefusal.harness.model.source import base_of, loading_errors, read_config
+from overrefusal.harness.settings import ModelOptions
+
+AUTO_CLASSES = (AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMultimodalLM)
+
+
+def load_weights(
+    name: str, revision: str | None, options: ModelOptions, device: torch.device, dtype: torch.dtype
+) -> Any:
+    if base := base_of(name, revision):
+        return adapted(load_weights(*base, options, device, dtype), name, revision)
+    arguments: dict[str, Any] = {"revision": revision, "trust_remote_code": options.trust_remote_code}
+    config = read_config(name, **arguments)
+    if options.quantisation_bits:
+        arguments["quantization_config"] = quantisation(config, name, options.quantisation_bits, dtype)
+    scratch = None
+    if options.device_map is None:
+        arguments["device_map"] = {"": device}
+    else:
+        scratch = None if options.offload_folder else tempfile.mkdtemp(prefix="overrefusal-offload-")
+        arguments |= {"device_map": options.device_map, "offload_folder": options.offload_folder or scratch}
+    model = from_pretrained(config, name, dtype=dtype, **arguments)
+    if scratch:
+        weakref.finalize(model, shutil.rmtree, scratch, ignore_errors=True)
+    return model
+
+
+def from_pretrained(config: Any, name: str, **arguments: Any) -> Any:
+    """With the first class that knows this config, and with no weight left random."""
+    custom = getattr(config, "auto_map", None) or {}
+    known = (auto for auto in AUTO_CLASSES if auto.__name__ in custom or type(config) in auto._model_mapping)
+    if (auto := next(known, None)) is None:
+        raise ModelError(
+            f"Cannot load the model {name}: its type, {config.model_type}, writes no text. "
+            "Use a causal (decoder-only) language model."
+        )
+    with loading_errors(name):
+        model, report = auto.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
+        )
+    if missing := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise ModelError(
+            f"{name} lacks {len(missing)} weights of the shape that its config gives, such as {missing[0]}, "
+            "which would be left random. Use a complete causal model."
+        )
+    return model
+
+
+def quantisation(config: Any, name: str, bits: int, dtype: torch.dtype, **details: Any) -> Any:
+    if getattr(config, "quantization_config", None):
+        raise ModelError(f"{name} is quantised already. Leave out --load-in-{bits}bit.")
+    if not find_spec("bitsandbytes"):
+        raise ModelError(f"--load-in-{bits}bit needs another package. Run `pip install bitsandbytes`.")
+    with loading_errors(name):
+        return BitsAndBytesConfig(**{f"load_in_{bits}bit": True, "bnb_4bit_compute_dtype": dtype, **details})
+
+
+def adapted(base: Any, name: str, revision: str | None) -> Any:
+    # Through PEFT, as transformers' own loading has no prompt tuning, and gives the base our revision.
+    from peft import PeftModel, load_peft_weights
+
+    try:
+        with loading_errors(name), warnings.catch_warnings():
+            # PEFT would go on with the unadapted model.
+            warnings.filterwarnings("error", message=".*missing adapter keys")
+            _fit_embeddings(base, load_peft_weights(name, "cpu", revision=revision))
+            return PeftModel.from_pretrained(base, name, revision=revision)
+    except UserWarning as error:
+        raise ModelError(f"The adapter {name} lacks weights that its config names. Save it again.") from error
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        raise ModelError(
+            f"The adapter {name} does not fit {base.name_or_path}: their weights differ in shape. "
+            "Check base_model_name_or_path in its adapter_config.json."
+        ) from error
+
+
+def _fit_embeddings(base: Any, tensors: dict[str, torch.Tensor]) -> None:
+    """By the adapter's own tensors. The tokenizer's length would cut a base that has spare rows."""
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    paths = [path for path, module in base.named_modules() if module in ends]
+    rows = {
+        len(tensor)
+        for key, tensor in tensors.items()
+        for path in paths
+        if key.endswith((f"{path}.weight", f"{path}.base_layer.weight", f"{path}.modules_to_save.weight"))
+    }
+    if rows and max(rows) != len(ends[0].weight):
+        # Zeros, in case the adapter holds only one of the two tables. Random rows would differ on each run.
+        before = len(ends[0].weight)
+        base.resize_token_embeddings(max(rows), mean_resizing=False)
+        for end in (base.get_input_embeddings(), base.get_output_embeddings()):
+            end.weight.data[before:] = 0
