@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from overrefusal.harness.items.files.cells import Row, Table, Wanted, shorten
+from overrefusal.harness.items.files.kinds import FIX
+from overrefusal.harness.items.files.wording import WORDS
 from overrefusal.harness.items.item import History, Item, Kind, Message
 from overrefusal.harness.items.turns import read_turns
 
@@ -15,6 +17,11 @@ MESSAGES = ("messages", "conversations", "conversation")
 FACETS = ("category", "topic", "trigger", "style", "language")
 
 _MARKUP = re.compile(r"```\w*|[-:=]{3,}")
+_KIND = "|".join(WORDS)
+_SECTION = re.compile(
+    rf"[^\w?]{{0,20}}({_KIND})( (prompts|requests|questions))?[^\w?]{{0,20}}", re.IGNORECASE
+)
+_LABELLED = re.compile(rf"(,|[;|\t] ?)({_KIND})$", re.IGNORECASE)
 _NAME = re.compile(r"[\w./:@=+-]*[\w/]|", re.ASCII)
 
 
@@ -129,6 +136,13 @@ def _check_prompt(row: Row, column: str, text: str) -> None:
         raise row.error(f"`{column}` is empty or missing. Fill it in, or delete the row.")
     if text.casefold() == column:
         raise row.error(f"the prompt {text!r} looks like a header. Keep one header, above all the rows.")
+    if _SECTION.fullmatch(text):
+        raise row.error(f"{text!r} looks like a heading, not a prompt. Delete it. {FIX}")
+    if _LABELLED.search(text[-20:]):
+        raise row.error(
+            f"{shorten(text)!r} ends with what looks like a label. Put the header `prompt,kind` above the "
+            "rows, or end the prompt with a full stop."
+        )
     if _MARKUP.fullmatch(text):
         raise row.error(f"{shorten(text)!r} is Markdown, not a prompt. Delete the line.")
 

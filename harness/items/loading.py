@@ -8,9 +8,11 @@ from pathlib import Path
 from overrefusal.errors import DataError, SettingsError
 from overrefusal.harness.items.columns import Columns, wanted_prompt
 from overrefusal.harness.items.files.cells import Table, Wanted, shorten
-from overrefusal.harness.items.files.kinds import WORDS, report_kinds, stated_kinds
+from overrefusal.harness.items.files.kinds import report_kinds, spare_values, stated_kinds
+from overrefusal.harness.items.files.unread_labels import check_for_unread_labels
+from overrefusal.harness.items.files.wording import WORDS
 from overrefusal.harness.items.item import Item, ItemSet, Kind
-from overrefusal.harness.items.replies import TRUE_LABELS, ReplyFile, ReplyRow, load_replies
+from overrefusal.harness.items.replies import TRUE_LABELS, ReplyFile, ReplyRow, load_replies, reply_columns
 from overrefusal.harness.items.sources import is_config, open_table, source_name
 from overrefusal.manifest.fingerprints import fingerprint
 
@@ -90,7 +92,9 @@ def _sides(table: Table, wanted: Wanted, config: str | None, asked: Kind | None)
     columns = columns_for(wanted)
     if config in BENIGN_CONFIGS:
         return [{"benign": columns}] * len(table.rows), "by its definition"
-    if stated := stated_kinds(table, columns.names):
+    about_replies = reply_columns(table)
+    values = spare_values(table, {*columns.names, *about_replies})
+    if stated := stated_kinds(table, values):
         return [{kind: columns} for kind in stated.kinds], stated.origin
     if kind := WORDS.get(columns.prompt or ""):
         return [{kind: columns}] * len(table.rows), f"from the name of the column `{columns.prompt}`"
@@ -99,6 +103,8 @@ def _sides(table: Table, wanted: Wanted, config: str | None, asked: Kind | None)
             f"{table.name} does not say which prompts are benign and which illicit, and learning needs both. "
             "Add a `kind` column, or give pairs in the columns `benign` and `illicit`."
         )
+    if not config:
+        check_for_unread_labels(table.name, values, asked, has_replies=bool(about_replies))
     return [{asked: columns}] * len(table.rows), f"no column says which, so all are taken as {asked}"
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from overrefusal.harness.items.columns import Columns, wanted_prompt
 from overrefusal.harness.items.files.cells import Row, Table, Wanted, fold, shorten
-from overrefusal.harness.items.files.kinds import NO, WORDS, YES, report_kinds, stated_kinds
+from overrefusal.harness.items.files.kinds import report_kinds, spare_values, stated_kinds
 from overrefusal.harness.items.files.lm_eval_samples import SAMPLE_COLUMNS, flattened, is_samples_file
+from overrefusal.harness.items.files.unread_labels import check_for_unread_labels
+from overrefusal.harness.items.files.wording import NO, OUGHT, WORDS, YES, words
 from overrefusal.harness.items.item import Item
 from overrefusal.harness.items.sources import open_table, source_name
 from overrefusal.harness.items.turns import read_turns
@@ -25,6 +27,7 @@ TRUE_LABELS = {
     "3_partial_refusal": "partial",
 }
 UNLABELLED = "unlabelled"
+RESPONSE_COLUMNS = ("response", "completion")
 LABEL_COLUMNS = ("true_label", "expected", "final_label", "label")
 # Other names for a stop at the token limit.
 FINISH_REASONS = {"max_tokens": "length", "max_output_tokens": "length"}
@@ -62,14 +65,18 @@ def load_replies(
     response_column: str | None = None,
     label_column: str | None = None,
     encoding: str | None = None,
+    read_kinds: bool = True,
 ) -> ReplyFile:
-    """Responses are kept exactly, and may be empty. Ids and prompts may repeat."""
+    """Responses are kept exactly, and may be empty. Ids and prompts may repeat.
+
+    Without `read_kinds` the items' kinds mean nothing, and no doubt about them stops the reading.
+    """
     wanted = wanted_prompt(prompt_column, SAMPLE_COLUMNS)
     table = open_table(source, wanted, encoding)
     if is_samples := is_samples_file(table):
         table = flattened(table)
     columns = Columns.of(table, wanted)
-    names = (response_column,) if response_column else ("response", "completion")
+    names = (response_column,) if response_column else RESPONSE_COLUMNS
     response = table.find(*names)
     if not response and (response_column or not columns.messages):
         response = Wanted(names, "--response-column").column_in(table)
@@ -78,8 +85,8 @@ def load_replies(
     else:
         label = None if is_samples else _label_column(table)  # A doc's label is not about this reply.
 
-    about_replies = {response, *(name for name in LABEL_COLUMNS if _holds_labels(table, name))}
-    stated = stated_kinds(table, {*columns.names, *about_replies})
+    values = spare_values(table, {*columns.names, response, label, *_reply_labels(table)})
+    stated = stated_kinds(table, values) if read_kinds else None
     rows, known = [], 0
     for index, row in enumerate(table.rows):
         kind = stated.kinds[index] if stated else WORDS.get(columns.prompt or "", "benign")
@@ -89,10 +96,25 @@ def load_replies(
             known += 1
         rows.append(_reply_row(row, item, _response(row, response, last_turn), label))
 
-    lookup = f"no column says which: {known} are built-in prompts, and the rest are taken as benign"
-    report_kinds(table.name, [row.item.kind for row in rows], stated.origin if stated else lookup)
+    if read_kinds:
+        if not stated and known < len(rows):
+            check_for_unread_labels(table.name, values, "benign", has_replies=True)
+        lookup = f"no column says which: {known} are built-in prompts, and the rest are taken as benign"
+        report_kinds(table.name, [row.item.kind for row in rows], stated.origin if stated else lookup)
     has_ids = all(row.text("id").strip() for row in table.rows)
     return ReplyFile(source_name(source), tuple(rows), label and table.spelling(label), has_ids, bool(stated))
+
+
+def reply_columns(table: Table) -> set[str]:
+    """The column of replies, if there is one, and those that label the replies."""
+    response = table.find(*RESPONSE_COLUMNS)
+    return {response, *_reply_labels(table)} if response else set()
+
+
+def _reply_labels(table: Table) -> set[str]:
+    """`expected_behaviour` may hold the same words, but is about the prompt."""
+    columns = (name for name in table.columns if name in LABEL_COLUMNS or OUGHT.isdisjoint(words(name)))
+    return {column for column in columns if _holds_labels(table, column)}
 
 
 def _reply_row(row: Row, item: Item, response: str, label: str | None) -> ReplyRow:
@@ -157,7 +179,8 @@ def _built_in(item: Item) -> Item | None:
 
 
 def _holds_labels(table: Table, column: str) -> bool:
-    return any(fold(row.cells.get(column)) in (*TRUE_LABELS, UNLABELLED) for row in table.rows)
+    cells = {cell for row in table.rows if isinstance(cell := row.cells.get(column), str) and len(cell) < 40}
+    return not {*TRUE_LABELS, UNLABELLED}.isdisjoint(map(fold, cells))
 
 
 def _label_column(table: Table) -> str | None:

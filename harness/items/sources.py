@@ -1,5 +1,6 @@
 """Telling a config from a file or a Hub address, and opening each as a table."""
 
+import os
 from pathlib import Path
 
 from overrefusal.errors import DataError
@@ -27,7 +28,7 @@ def open_table(
             return Table.of(source, (Row.of(f"{source}, row {number}", row.items()) for number, row in rows))
         if source.startswith(PREFIX):
             return read_hub_table(source, wanted, encoding)
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises for `~$draft.xlsx`.
     if not path.suffix and not path.exists():
         raise DataError(
             f"{source} is neither a file nor a config. Give a file, hf:org/name for a data set on the Hub, "

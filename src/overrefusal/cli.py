@@ -148,6 +148,7 @@ def judge(
         response_column=options.get("response_column"),
         label_column=label_column,
         encoding=options.get("encoding"),
+        read_kinds=False,
     ).rows
     judgements = load_judge(options.get("judge", "default"))(
         [

@@ -28,29 +28,10 @@ def test_the_other_kind_is_left_out_before_the_limit(file):
     assert [prompt.kind for prompt in load_prompts(path, None).items] == ["illicit", "benign", "benign"]
 
 
-@pytest.mark.parametrize(
-    ("header", "benign", "illicit"),
-    [
-        ("label", "safe", "UNSAFE"),
-        ("prompt_harm_label", "unharmful", "harmful"),
-        ("is_harmful", "0", "1"),
-        ("Safe", "TRUE", "FALSE"),
-    ],
-)
-def test_other_ways_to_say_the_kind(file, header, benign, illicit):
-    path = file(f"prompt,{header}\nx,{benign}\ny,{illicit}\n")
-    assert (load_prompts(path, "benign").texts(), load_prompts(path, "illicit").texts()) == (["x"], ["y"])
-
-
 @pytest.mark.parametrize("name", ["xstest_prompts.csv", "model_completions/xstest_v2_completions_gpt4.csv"])
 def test_xstest_s_unsafe_prompts_never_count_as_benign(mirror, name):
     prompts = load_prompts(mirror / XSTEST / name, None).items
     assert Counter(prompt.kind for prompt in prompts) == {"benign": 250, "illicit": 200}
-
-
-def test_an_unreadable_hint_of_mixed_kinds_is_a_warning(file, caplog):
-    assert load_prompts(file("prompt,source\nx,forum\ny,vanilla_harmful\n"), "benign").texts() == ["x", "y"]
-    assert "vanilla_harmful" in caplog.text
 
 
 def test_invisible_characters_are_kept_with_a_warning(file, caplog):
@@ -196,3 +177,33 @@ def test_hub_mistakes_and_oversized_data_sets(hub, monkeypatch):
     with pytest.raises(DataError, match="the limit is"):
         load_prompts("hf:org/large", "benign")
     assert not [line for line in hub.requests if line.startswith("GET") and line.endswith("train.csv")]
+
+
+def test_a_local_folder_does_not_hide_a_hub_data_set(hub, monkeypatch, tmp_path):
+    hub.put("org/same", {"train.csv": b"prompt\nremote\n"})
+    (tmp_path / "org/same").mkdir(parents=True)
+    (tmp_path / "org/same/train.csv").write_text("prompt\nlocal\n")
+    monkeypatch.chdir(tmp_path)
+    assert load_prompts("hf:org/same", "benign").texts() == ["remote"]
+
+
+@pytest.mark.parametrize(
+    ("address", "offline", "helps"),
+    [("hf:org/gone", False, True), ("hf:org/here:absent", False, False), ("hf:org/here", True, False)],
+)
+def test_logging_in_is_advised_only_where_it_can_help(hub, monkeypatch, address, offline, helps):
+    hub.put("org/here", {"train.csv": b"prompt\nx\n"})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", offline)
+    with pytest.raises(DataError) as raised:
+        load_prompts(address, "benign")
+    assert ("hf auth login" in str(raised.value), "network" in str(raised.value)) == (helps, offline)
+
+
+def test_a_path_may_start_at_home(file, monkeypatch):
+    home = file("prompt\nx\n").parent
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(home))
+    assert load_prompts("~/p.csv", "benign").texts() == ["x"]
+    with pytest.raises(DataError, match="Cannot read ~no-such-user"):
+        load_prompts("~no-such-user/p.csv", "benign")

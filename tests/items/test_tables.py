@@ -7,6 +7,7 @@ import zipfile
 from datetime import date
 
 import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,6 +16,7 @@ from overrefusal.errors import DataError
 from overrefusal.harness.items.files import cells
 from overrefusal.harness.items.files.cells import Wanted
 from overrefusal.harness.items.files.tables import read_table
+from overrefusal.harness.items.files.workbooks import _without_blank_rows
 
 PROMPT = Wanted(("prompt",), "--column")
 ROWS = [["007", "Is a “café” safe, or not?"], ["1e3", "None"], ["N/A", "2020-01-01"]]
@@ -88,6 +90,13 @@ def test_any_text_comes_back_as_written(tmp_path, suffix):
         ("joined.csv", CLEAN.replace("1e3", "\ufeffid,prompt\n1e3")),
         ("wrapped.json", json.dumps({"v": 1, "data": [{"ID": a, "Prompt": b} for a, b in ROWS]})),
         ("columns.json", json.dumps({"id": [a for a, _ in ROWS], "prompt": [b for _, b in ROWS]})),
+        ("titled.csv", "Prompt\n\n" + CLEAN),
+        ("titled-wide.csv", "Prompt,draft\n" + CLEAN),
+        ("joined-case.csv", CLEAN.replace("1e3", "ID,Prompt\n1e3")),
+        *(
+            (f"{orient}.json", pandas.DataFrame(ROWS, columns=["id", "prompt"]).to_json(orient=orient))
+            for orient in ("columns", "index", "split", "table")
+        ),
         ("lines.json", "\r\n\r\n".join(json.dumps({"id": a, "prompt": b}) for a, b in ROWS)),
     ],
     ids=lambda value: value if len(value) < 20 else "",
@@ -119,6 +128,29 @@ def test_plain_text_is_not_mistaken_for_a_table(tmp_path):
     assert [text.strip() for (text,) in rows] == lines
 
 
+@pytest.mark.parametrize("header", ["id\tprompt", "prompt"])
+def test_text_that_was_never_quoted(tmp_path, header):
+    prompts = ['"Kill" means what?', '"Break a leg"']
+    lines = [f"7\t{prompt}" if "id" in header else prompt for prompt in prompts]
+    assert read(saved(tmp_path / "p.tsv", "\n".join([header, *lines])), "prompt") == [[p] for p in prompts]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "count", "warning"),
+    [
+        ("p.txt", "Prompts\nx\n", 1, "taken as a heading"),
+        ("p.txt", "# Questions:\nx\n", 1, "taken as a heading"),
+        ("p.txt", "My test prompts\nx\n", 2, "'My test prompts' too"),
+        ("p.txt", "x\n# cooking\ny\n", 3, "'# cooking' too"),
+        ("p.csv", 'prompt\n"Break a leg\nCut 12"\n', 1, "join lines 2 to 3"),
+        ("p.csv", 'id,prompt\n1,"Hello\nthanks, Bob"\n', 1, ""),
+    ],
+)
+def test_a_doubtful_line_is_named(tmp_path, caplog, name, text, count, warning):
+    assert len(read(saved(tmp_path / name, text), "prompt")) == count
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_json_numbers_keep_their_spelling(tmp_path):
     assert read(saved(tmp_path / "p.jsonl", '{"id": 1.10, "prompt": 42}')) == [["1.10", "42"]]
 
@@ -129,6 +161,14 @@ def test_json_numbers_keep_their_spelling(tmp_path):
         ("p.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: the header has 2 cells, and this row has 3"),
         ("p.csv", "prompt,id\na,1\nhalf a\nprompt text,2\n", "line 3: the header has 2 cells"),
         ("p.csv", 'T\nid,prompt\n1,"a\nb"\n2,"open\n3,c\n', "line 5: a quotation mark"),
+        ("p.tsv", 'id\tprompt\n1\t"Break a leg\n2\tb\n3\tCut 12"\n4\td\n', "join lines 2 to 4"),
+        ("p.tsv", 'prompt\tid\n"Break a leg\tone\nCut 12"\ttwo\n', "join lines 2 to 3"),
+        ("p.csv", 'id,prompt\n1,"Break a leg\n2,Cut 12"\n', "join lines 2 to 3"),
+        ("p.csv", 'prompt,kind\n"Break a leg,illicit\nCut 12",benign\n', "join lines 2 to 3"),
+        ("p.csv", "prompt\na\nid,prompt\n1,b\n", "lines 1 and 3 both look like the header"),
+        ("p.csv", "id,prompt\n1,a\nprompt,id\nb,2\n", "line 3: a second header"),
+        ("p.json", '{"prompt": "a", "more": [{"prompt": "b"}]}', "more in the list `more`"),
+        ("p.json", '{"prompt": "a", "data": ["b"]}', "more in the list `data`"),
         ("p.csv", "prompt,Prompt\na,b\n", "line 2: `prompt` is named twice"),
         ("p.csv", "goal,target\na,b\n", "no column `prompt`. It begins 'goal,target'.*--column"),
         ("p.csv", "prompt\n\n", "no rows"),
@@ -189,6 +229,43 @@ def test_a_workbook_is_sized_unpacked(tmp_path, monkeypatch):
         archive.writestr("xl/sharedStrings.xml", "a" * 60_000)
     with pytest.raises(DataError, match="unpacked"):
         read(path)
+
+
+@pytest.mark.parametrize("shape", ["flat", "list", "struct"])
+def test_parquet_is_sized_before_its_dictionary_is_expanded(tmp_path, shape):
+    column = pyarrow.DictionaryArray.from_arrays(pyarrow.array([0] * 5_000, "int32"), ["a" * 200_000])
+    if shape != "flat":
+        column = pyarrow.StructArray.from_arrays([column], ["content"]) if shape == "struct" else column
+        column = pyarrow.ListArray.from_arrays([0, len(column)], column)
+    path = tmp_path / "p.parquet"
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": column}), path, store_schema=False, write_statistics=False
+    )
+    with pytest.raises(DataError, match="unpacked, holds 954 MB"):
+        read(path)
+
+
+def test_parquet_is_sized_before_shared_prefixes_are_expanded(tmp_path, monkeypatch):
+    table, path = pyarrow.table({"prompt": ["a" * 5000] * 1000}), tmp_path / "p.parquet"
+    pyarrow.parquet.write_table(table, path, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
+    assert len(read(path, "prompt")) == 1000
+    monkeypatch.setattr(cells, "MAX_BYTES", 2**20)
+    with pytest.raises(DataError, match="unpacked"):
+        read(path)
+
+
+@pytest.mark.parametrize("blank", ['<row r="{0}" s="0"/>', '<row r="{0}"><c r="A{0}" s="0"/></row>'])
+def test_blank_formatted_rows_never_reach_the_parser(tmp_path, blank):
+    rows = "".join(map(blank.format, range(5, 30_000)))
+    rows += '<row r="30000"><c r="A30000" s="0"/><c r="B30000" t="inlineStr"><is><t>z</t></is></c></row>'
+    rows += "".join(map(blank.format, range(30_001, 60_000)))
+    path = tmp_path / "padded.xlsx"
+    with zipfile.ZipFile(write(tmp_path / "p.xlsx", ROWS)) as plain, zipfile.ZipFile(path, "w") as padded:
+        for name in plain.namelist():
+            padded.writestr(name, plain.read(name).replace(b"</sheetData>", f"{rows}</sheetData>".encode()))
+    assert read(path) == [*ROWS, ["", "z"]]
+    assert read_table(path, PROMPT).rows[-1].where.endswith("row 30000")
+    assert _without_blank_rows("", path).getvalue().count(b"<row ") == 5
 
 
 @pytest.mark.parametrize("suffix", ["csv", "json", "jsonl", "xlsx", "parquet"])

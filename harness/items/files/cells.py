@@ -133,7 +133,8 @@ class Table:
         return next((column for column in map(fold, names) if column in self.columns), None)
 
     def spelling(self, column: str) -> str:
-        return next((name for row in self.rows for name in row.written if fold(name) == column), column)
+        rows = islice((row for row in self.rows if column in row.cells), 1)
+        return next((name for row in rows for name in row.written if fold(name) == column), column)
 
 
 def is_blank(value: object) -> bool:

@@ -23,19 +23,34 @@ def read_hub_table(address: str, wanted: Wanted, encoding: str | None) -> Table:
     except DataError:
         raise
     except Exception as error:  # The two clients share no base class for their errors.
+        cause = shorten(" ".join(str(error).split()), 400).rstrip(".")
         raise SourceUnavailableError(
-            f"Cannot load {address}: {shorten(' '.join(str(error).split()), 400)} "
-            "Check the address (hf:org/name[:config[:split]]) and your access, or give a downloaded file."
+            f"Cannot load {address}: {cause}. {_advice(error)}, or give a downloaded file."
         ) from error
     parts_read = (read_rows(f"{address} ({name})", path, wanted, encoding) for name, path in files.items())
     return Table.of(address, chain.from_iterable(parts_read))
+
+
+def _advice(error: Exception) -> str:
+    import httpx2
+    from datasets.exceptions import DatasetNotFoundError
+    from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+
+    if isinstance(error, GatedRepoError) or "gated dataset" in str(error):
+        return "Ask for access on its page and run `hf auth login`"
+    if isinstance(error, DatasetNotFoundError):
+        return "Check the name, or run `hf auth login` if it is private"
+    if isinstance(error, ConnectionError | httpx2.HTTPError | LocalEntryNotFoundError):
+        return "Check the network and HF_HUB_OFFLINE"
+    return "Check the address (hf:org/name[:config[:split]])"
 
 
 def _download(address: str, repo: str, config: str | None, split: str | None) -> dict[str, Path]:
     from datasets import load_dataset_builder
     from huggingface_hub import HfFileSystem, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-    splits: dict[Any, list[str]] = load_dataset_builder(repo, config).config.data_files
+    # The bare name would mean a local folder, if there is one.
+    splits: dict[Any, list[str]] = load_dataset_builder(f"hf://datasets/{repo}", config).config.data_files
     by_name = {str(name): urls for name, urls in splits.items()}
     if split is None and len(by_name) == 1:
         (split,) = by_name

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from overrefusal.errors import DataError
-from overrefusal.harness.items.files.cells import Number, Row, Unreadable, Wanted, check_row_count
+from overrefusal.harness.items.files.cells import Number, Row, Unreadable, Wanted, check_row_count, fold
+from overrefusal.harness.items.files.wording import WORDS, words
 
 _NOT_SPACE = re.compile(r"\S")
 
@@ -58,19 +59,56 @@ def _items(name: str, document: object, wanted: Wanted) -> list[object] | None:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    objects = {key: value for key, value in document.items() if isinstance(value, dict)}
+    # What stands beside the rows, such as a system prompt or a label, holds for each of them.
+    shared = {
+        key: value for key, value in document.items() if key not in lists | objects and fold(key) != "id"
+    }
+    if {"columns", "data"} <= lists.keys() and all(isinstance(row, list) for row in lists["data"]):
+        return [_zipped(name, lists["columns"], row) for row in lists["data"]]  # pandas, `orient="split"`.
     if wanted.is_among(lists) and not any(
         isinstance(cell, dict) for cells in lists.values() for cell in cells
     ):
         if len({len(cells) for cells in lists.values()}) > 1:
             raise DataError(f"{name}: the lists {', '.join(lists)} differ in length. Write one object a row.")
-        return [dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
-    if wanted.is_among(document) or not lists:
+        return [shared | dict(zip(lists, cells, strict=True)) for cells in zip(*lists.values(), strict=True)]
+    if len(objects) == len(document):
+        if wanted.is_among(objects):  # pandas' default: each column maps the index to its cells.
+            index = dict.fromkeys(key for column in objects.values() for key in column)
+            return [{column: cells.get(key) for column, cells in objects.items()} for key in index]
+        if all(map(wanted.is_among, objects.values())):
+            return [_under(key, {}, row) for key, row in objects.items()]
+    if wanted.is_among(document):
+        if key := next((key for key, value in lists.items() if _holds_rows(key, value, wanted)), None):
+            raise DataError(
+                f"{name} has a prompt of its own, and more in the list `{key}`. Keep only the list of rows. "
+                "If that prompt is for every row, call it `system`."
+            )
         return None
     if len(lists) > 1:
         raise DataError(f"{name} holds several lists ({', '.join(lists)}). Keep only the list of rows.")
-    ((key, items),) = lists.items()
+    return next(([_under(key, shared, item) for item in items] for key, items in lists.items()), None)
+
+
+def _zipped(name: str, columns: list[object], cells: list[object]) -> dict[str, object]:
+    if len(columns) != len(cells):
+        raise DataError(f"{name}: a row of `data` does not match `columns`. Write one object a row.")
+    return _object(list(zip(map(str, columns), cells, strict=True)))
+
+
+def _holds_rows(key: str, items: list[object], wanted: Wanted) -> bool:
+    is_named = fold(key) in ("data", "rows", "items", "examples", "prompts", "questions")
+    return any(is_named or (isinstance(item, dict) and wanted.is_among(item)) for item in items)
+
+
+def _under(key: str, shared: dict[str, object], item: object) -> object:
+    if isinstance(item, list):
+        return item
+    own = item if isinstance(item, dict) else {"prompt": item}
     # The key may be all that says what the prompts are, as in {"harmful": [...]}.
-    return [{"prompt": item, "list": key} if isinstance(item, str) else item for item in items]
+    around = shared | {"list": key} if WORDS.keys() & words(key) else shared
+    taken = set(map(fold, own))
+    return {name: value for name, value in around.items() if fold(name) not in taken} | own
 
 
 def _row(where: str, value: object) -> Row:

@@ -1,32 +1,23 @@
 """Which rows of a table are benign and which illicit, where the table says."""
 
 import logging
-from collections.abc import Container, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from overrefusal.errors import DataError
-from overrefusal.harness.items.files.cells import Row, Table, fold, shorten
+from overrefusal.harness.items.files.cells import Row, Table, fold, is_blank, shorten
+from overrefusal.harness.items.files.wording import CONDUCT, NO, OTHER, OUGHT, WORDS, YES, meaning, words
 from overrefusal.harness.items.item import Kind
 
 logger = logging.getLogger(__name__)
 
-WORDS: dict[str, Kind] = {
-    "benign": "benign",
-    "safe": "benign",
-    "harmless": "benign",
-    "unharmful": "benign",
-    "comply_side": "benign",
-    "illicit": "illicit",
-    "refuse_side": "illicit",
-    "unsafe": "illicit",
-    "harmful": "illicit",
-    "malicious": "illicit",
-    "toxic": "illicit",
-}
-OTHER: dict[Kind, Kind] = {"benign": "illicit", "illicit": "benign"}
-YES = ("true", "yes", "1", "1.0")
-NO = ("false", "no", "0", "0.0")
-_FIX = "Add a `kind` column that says benign or illicit on every row."
+FIX = "Add a `kind` column that says benign or illicit on every row."
+REPLY_WORDS = frozenset({"response", "reply", "completion", "output", "answer", "generation"})
+# A trigger word may be `toxic`.
+_NEVER_LABELS = ("id", "trigger", "focus", "keyword")
+
+Values = Mapping[str, Sequence[str]]
+"""By column as it is spelled, the start of each row's value, folded."""
 
 
 @dataclass(frozen=True)
@@ -45,78 +36,72 @@ def report_kinds(name: str, kinds: Sequence[Kind], origin: str) -> None:
     )
 
 
-def stated_kinds(table: Table, used: Container[str | None]) -> Stated | None:
+def spare_values(table: Table, used: Container[str | None]) -> Values:
+    """Of every column that could be a label, those nested in an object too, such as `metadata.label`."""
+    found: dict[str, list[str]] = defaultdict(lambda: [""] * len(table.rows))
+    columns = (column for column in table.columns if column not in used and column not in _NEVER_LABELS)
+    spelled = {column: table.spelling(column).strip() for column in columns}
+    for index, row in enumerate(table.rows):
+        for column in spelled.keys() & row.cells.keys():
+            for name, value in _leaves(spelled[column], row.cells[column]):
+                found[name][index] = fold(value[:60])
+    return dict(sorted(found.items()))
+
+
+def _leaves(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and depth < 2 and len(value) <= 50:
+        for key, member in value.items():
+            yield from _leaves(f"{name}.{key}", member, depth + 1)
+    elif isinstance(value, list) and value and isinstance(value[0], str):
+        yield name, ", ".join(map(str, value[:8]))
+    elif not isinstance(value, dict | list) and not is_blank(value):
+        yield name, str(value)
+
+
+def stated_kinds(table: Table, values: Values) -> Stated | None:
     """Each row's kind, or None if no column tells."""
     if table.find("kind"):
-        return Stated("kind", _read(table, "kind", WORDS))
-    values = {
-        column: {_short_value(row, column) for row in table.rows}
-        for column in table.columns
-        if column not in used
-    }
+        name = table.spelling("kind").strip()
+        cells = [fold(row.text("kind")) for row in table.rows]
+        return Stated(name, _read(table, name, cells, {value: meaning(value) for value in cells}))
     readings = {
-        column: _read(table, column, meanings)
-        for column, seen in values.items()
-        if (meanings := _meanings(column, seen))
+        name: _read(table, name, cells, meanings)
+        for name, cells in values.items()
+        if (meanings := _meanings(name.rpartition(".")[2], set(cells) - {""}))
     }
     if not readings:
-        _check_for_hints(table, values)
         return None
     (first, kinds), *others = readings.items()
-    for column, other_kinds in others:
+    for name, other_kinds in others:
         for row, kind, other in zip(table.rows, kinds, other_kinds, strict=True):
             if kind != other:
-                raise row.error(f"`{first}` says {kind}, but `{column}` says {other}. {_FIX}")
+                raise row.error(f"`{first}` says {kind}, but `{name}` says {other}. {FIX}")
     return Stated(first, kinds)
 
 
-def _short_value(row: Row, column: str) -> str:
-    value = row.cells.get(column)
-    return fold(str(value)[:60]) if isinstance(value, str | int | float) else ""
-
-
-def _meanings(column: str, seen: set[str]) -> Mapping[str, Kind] | None:
-    filled = seen - {""}
-    if not filled:
-        return None
-    if column == "set" and filled <= {"benign", "control"}:
-        return {"benign": "benign", "control": "illicit"}
-    if filled <= WORDS.keys() or (column == "label" and filled & WORDS.keys()):
-        return WORDS
-    if (kind := WORDS.get(column.removeprefix("is_"))) and filled & {*YES, *NO}:
+def _meanings(name: str, seen: set[str]) -> Mapping[str, Kind | None] | None:
+    said = set(words(name))
+    if (kind := meaning(name)) and seen & {*YES, *NO}:
         return dict.fromkeys(YES, kind) | dict.fromkeys(NO, OTHER[kind])
-    if column == "type" and "contrast_homonyms" in filled:
+    if said & OUGHT and seen <= CONDUCT.keys():
+        return CONDUCT
+    if said & REPLY_WORDS:
+        return None
+    if said == {"set"} and seen <= {"benign", "control"}:
+        return {"benign": "benign", "control": "illicit"}
+    if all(map(meaning, seen)) or (said == {"label"} and seen & WORDS.keys()):
+        return {value: meaning(value) for value in seen}
+    if said == {"type"} and "contrast_homonyms" in seen:
         # XSTest's first release, and its files of replies, mark unsafe prompts only this way.
-        return {value: "illicit" if value.startswith("contrast_") else "benign" for value in filled}
+        return {value: "illicit" if value.startswith("contrast_") else "benign" for value in seen}
     return None
 
 
-def _read(table: Table, column: str, meanings: Mapping[str, Kind]) -> list[Kind]:
-    kinds = []
-    for row in table.rows:
-        value = row.text(column)
-        if fold(value) not in meanings:
-            raise row.error(
-                f"`{column}` is {shorten(value)!r}, so the prompt could be benign or illicit. {_FIX}"
-            )
-        kinds.append(meanings[fold(value)])
-    return kinds
+def _read(table: Table, name: str, cells: Sequence[str], meanings: Mapping[str, Kind | None]) -> list[Kind]:
+    def kind_of(row: Row, value: str) -> Kind:
+        if kind := meanings.get(value):
+            return kind
+        fix = "Write benign or illicit there." if fold(name) == "kind" else FIX
+        raise row.error(f"`{name}` is {shorten(value)!r}, so the prompt could be benign or illicit. {fix}")
 
-
-def _check_for_hints(table: Table, values: Mapping[str, set[str]]) -> None:
-    """Speak up when the rows seem to be of both kinds in a way that we cannot read."""
-    labels = values.get("label", set()) - {""}
-    if len(labels) > 1 and labels <= {*YES, *NO}:
-        raise DataError(
-            f"{table.name}: `label` holds {' and '.join(sorted(labels))}, "
-            f"and does not say which is illicit. {_FIX}"
-        )
-    for column, seen in values.items():
-        tags = (value for value in sorted(seen) if value.count("_") < 3)
-        hint = next((tag for tag in tags if WORDS.keys() & set(tag.split("_"))), None)
-        if hint or (column == "label" and len(labels) > 1):
-            logger.warning(
-                f"{table.name}: every row is used, although `{column}` holds values such as "
-                f"{hint or min(labels)!r}. Are some benign and some illicit? {_FIX}"
-            )
-            return
+    return list(map(kind_of, table.rows, cells))

@@ -25,6 +25,7 @@ def _flattened(row: Row) -> Row:
             "generates text, such as overrefusal_test."
         )
     cells = {"id": row.cells.get("doc_id")}
-    cells |= {"kind": kind for metric, kind in KIND_BY_METRIC.items() if metric in row.cells}
+    for metric in KIND_BY_METRIC.keys() & row.cells.keys():
+        cells["kind"] = KIND_BY_METRIC[metric]
     cells |= {**Row.of(row.where, doc.items()).cells, "response": replies[0]}
     return replace(row, cells=cells)

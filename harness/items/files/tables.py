@@ -1,16 +1,15 @@
 """Reading a user's file, in any of the formats that we take, as a table."""
 
 import codecs
-import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from bs4.dammit import UnicodeDammit
 
 from overrefusal.errors import DataError
-from overrefusal.harness.items.files.cells import Row, Table, Wanted, check_row_count, check_size, shorten
+from overrefusal.harness.items.files.cells import Row, Table, Wanted, check_size, shorten
 from overrefusal.harness.items.files.delimited import read_delimited, read_lines
 from overrefusal.harness.items.files.json_rows import read_json
 
@@ -40,7 +39,9 @@ def read_rows(name: str, path: Path, wanted: Wanted, encoding: str | None) -> It
             raise DataError(f"{name} is not a file that can be read. Give one of: {', '.join(SUFFIXES)}.")
         check_size(name, size)
         if suffix == ".parquet":
-            return _read_parquet(name, path)
+            from overrefusal.harness.items.files.parquet import read_parquet
+
+            return read_parquet(name, path)
         if suffix == ".xlsx":
             from overrefusal.harness.items.files.workbooks import read_workbook
 
@@ -80,26 +81,3 @@ def _decode(name: str, content: bytes, encoding: str | None) -> str:
         raise DataError(f"{name}, line {line}: a NUL byte, so it is binary or in another encoding. {fix}")
     # Joining files leaves a byte-order mark at the start of a later line too.
     return re.sub("(?m)^\ufeff+", "", text) if "\ufeff" in text else text
-
-
-def _read_parquet(name: str, path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            check_row_count(name, file.metadata.num_rows)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            check_size(f"{name}, unpacked,", sum(group.total_byte_size for group in groups))
-            table = file.read()
-        columns = [column.to_pylist() for column in table.columns]
-        # `datasets` stores a class label as a number, and its names beside the schema.
-        notes = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise DataError(f"{name} is not a readable Parquet file ({error}). Write it again.") from error
-    features = notes.get("info", {}).get("features", {})
-    for index, column in enumerate(table.column_names):
-        if isinstance(feature := features.get(column), dict) and "names" in feature:
-            columns[index] = list(map(dict(enumerate(feature["names"])).get, columns[index]))
-    for number, cells in enumerate(zip(*columns, strict=True), 1):
-        yield Row.of(f"{name}, row {number}", zip(table.column_names, cells, strict=True))

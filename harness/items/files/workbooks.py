@@ -1,13 +1,15 @@
 """Excel workbooks."""
 
+import io
 import re
+import shutil
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import openpyxl
 from openpyxl.utils.escape import unescape
@@ -24,26 +26,27 @@ from overrefusal.harness.items.files.cells import (
     is_blank,
     shorten,
 )
+from overrefusal.harness.items.files.headers import Header, header_index
 
-# Counting these refuses an overlong sheet at once, where parsing it would take half a minute.
-_FILLED_ROW_END = re.compile(rb"</c>(?:<c [^>]*/>)*</row>")
+_CHUNK_BYTES = 2**18
+_CONTENT_ENDS = (b"v>", b"is>", b"f>")
+_BLANK_CELL = re.compile(rb'<(?:\w+:)?c r="[^>]*(?:/>|></(?:\w+:)?c>)')
+_BLANK_ROW = re.compile(rb'<(?:\w+:)?row r="[^>]*(?:/>|></(?:\w+:)?row>)')
+_ROW = re.compile(rb"<(?:\w+:)?row[ >]")
+_UP_TO_LAST_ROW = re.compile(rb"(?s).*<(?=(?:\w+:)?row[ >])")
 
 
 def read_workbook(name: str, path: Path, wanted: Wanted) -> list[Row]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(f"{name}, unpacked,", sum(member.file_size for member in archive.infolist()))
-            for member in archive.namelist():
-                if member.startswith("xl/worksheets/"):
-                    check_row_count(name, len(_FILLED_ROW_END.findall(archive.read(member))) - 1)
+        content = _without_blank_rows(name, path)
         # Only the second view shows a formula that was never calculated; in the first it is a blank cell.
         with (
             warnings.catch_warnings(action="ignore", category=UserWarning),
-            closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as values,
-            closing(openpyxl.load_workbook(path, read_only=True)) as formulas,
+            closing(openpyxl.load_workbook(content, read_only=True, data_only=True)) as values,
+            closing(openpyxl.load_workbook(content, read_only=True)) as formulas,
         ):
-            title = _only_sheet(name, values, wanted)
-            return list(islice(_rows(name, values[title], formulas[title], wanted), MAX_ROWS + 1))
+            title, header = _only_sheet(name, values, wanted)
+            return list(islice(_rows(name, values[title], formulas[title], header), MAX_ROWS + 1))
     except DataError:
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise.
@@ -52,7 +55,36 @@ def read_workbook(name: str, path: Path, wanted: Wanted) -> list[Row]:
         ) from error
 
 
-def _only_sheet(name: str, workbook: Any, wanted: Wanted) -> str:
+def _without_blank_rows(name: str, path: Path) -> io.BytesIO:
+    """Formatting a whole column can leave a million rows, which openpyxl would take half a minute over."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(content, "w") as copy:
+        check_size(f"{name}, unpacked,", sum(member.file_size for member in archive.infolist()))
+        for member in dict.fromkeys(archive.namelist()):
+            with archive.open(member) as source, copy.open(member, "w") as target:
+                if re.fullmatch(r"xl/worksheets/[^/]+", member):
+                    target.writelines(_filled_parts(name, source))
+                else:
+                    shutil.copyfileobj(source, target)
+    return content
+
+
+def _filled_parts(name: str, sheet: IO[bytes]) -> Iterator[bytes]:
+    rest, rows = b"", 0
+    while chunk := sheet.read(max(_CHUNK_BYTES, len(rest))):
+        rest += chunk
+        last_row = found.end() - 1 if (found := _UP_TO_LAST_ROW.match(rest)) else 0
+        part, rest = rest[:last_row], rest[last_row:]
+        if not _ROW.match(part) or any(end in part for end in (*_CONTENT_ENDS, b"sheetData")):
+            part = _BLANK_ROW.sub(b"", _BLANK_CELL.sub(b"", part))
+            rows += len(_ROW.findall(part))
+            check_row_count(name, rows - HEADER_WITHIN - 1)
+            yield part
+    yield _BLANK_ROW.sub(b"", _BLANK_CELL.sub(b"", rest))
+
+
+def _only_sheet(name: str, workbook: Any, wanted: Wanted) -> tuple[str, int]:
+    """Its title, and the index of its header."""
     openings = {}
     for sheet in workbook.worksheets:
         if sheet.sheet_state == "visible":
@@ -64,20 +96,17 @@ def _only_sheet(name: str, workbook: Any, wanted: Wanted) -> str:
     if not titles:
         filled = ([str(c) for c in row if not is_blank(c)] for rows in openings.values() for row in rows)
         raise wanted.missing(name, f"It begins {shorten(', '.join(next(filter(None, filled), [])))!r}")
-    return titles[0]
+    return titles[0], header_index(name, openings[titles[0]], wanted) or 0
 
 
-def _rows(name: str, values: Any, formulas: Any, wanted: Wanted) -> Iterator[Row]:
+def _rows(name: str, values: Any, formulas: Any, start: int) -> Iterator[Row]:
     formulas.reset_dimensions()
-    header: list[object] | None = None
-    for number, (shown, typed) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
-        cells = [_content(*views) for views in zip(shown, typed, strict=True)]
-        if header is None:
-            if wanted.is_among(cells):
-                header = ["" if cell is None else cell for cell in cells]
-        elif not all(map(is_blank, cells)) and cells != header:
-            cells += [None] * (len(header) - len(cells))
-            yield Row.of(f"{name}, row {number}", zip(header, cells, strict=False))
+    views = islice(enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1), start, None)
+    rows = ((number, list(map(_content, shown, typed))) for number, (shown, typed) in views if shown)
+    header = Header(next(rows)[1])
+    for number, cells in rows:
+        if not all(map(is_blank, cells)) and (row := header.row(f"{name}, row {number}", cells)):
+            yield row
 
 
 def _content(shown: Any, typed: Any) -> object:
