@@ -216,8 +216,13 @@ def _load_back(api: HfApi, repo_id: str, commit: str, built: BuiltDataset, paths
         except DataError as error:
             raise ValueError(f"the Hub's copy is damaged. {error}") from error
         for expected in built.splits:
+            # In memory, since Windows can't delete a file that is still mapped.
             loaded = load_dataset(
-                str(copy), expected.config, split=expected.split, cache_dir=f"{scratch}/cache"
+                str(copy),
+                expected.config,
+                split=expected.split,
+                cache_dir=f"{scratch}/cache",
+                keep_in_memory=True,
             )
             if fingerprint(loaded.to_list()) != expected.fingerprint:
                 raise ValueError(f"{expected.config}/{expected.split} loads as other rows. Build it again")

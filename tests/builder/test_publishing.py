@@ -1,5 +1,6 @@
 import shutil
 
+import psutil
 import pytest
 from dataset_edits import contents
 from datasets import load_dataset
@@ -155,3 +156,21 @@ def test_bad_input_is_refused_before_any_request(hub, folder):
     with pytest.raises(DataError, match=r"secrets\.env"):
         publish(folder, NAME)
     assert hub.requests == []
+
+
+def test_no_file_is_deleted_while_mapped_or_open(hub, folder, monkeypatch):
+    """Windows refuses that."""
+    process, held, remove = psutil.Process(), {}, shutil.rmtree
+    if not hasattr(process, "memory_maps"):
+        pytest.skip("This system does not list mapped files.")
+
+    def watched(path, **options):
+        files = [*process.memory_maps(), *process.open_files()]
+        held[path] = [file.path for file in files if file.path.startswith(str(path))]
+        remove(path, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", watched)
+    build(folder, configs=["control"])
+    publish(folder, NAME)
+    assert len(held) >= 3
+    assert not any(held.values())

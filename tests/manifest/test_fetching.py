@@ -1,10 +1,13 @@
 import hashlib
+import io
+import tarfile
 
 import pytest
 from fake_hub import CUT, FakeHub, allow_only_loopback
 from huggingface_hub import constants
 
 from overrefusal.errors import DataError, SourceUnavailableError
+from overrefusal.manifest import fetching
 from overrefusal.manifest.fetching import fetch
 from overrefusal.manifest.sources import SOURCES
 
@@ -17,6 +20,7 @@ def server(monkeypatch, tmp_path):
     monkeypatch.delenv("OVERREFUSAL_MIRROR", raising=False)
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(fetching, "_FIRST_WAIT_SECONDS", 0)
     with FakeHub() as server:
         server.put("owner/name", FILES)
         yield server
@@ -37,12 +41,40 @@ def test_files_are_fetched_once_and_again_only_if_damaged(server, source, tmp_pa
     assert [line.rsplit("/")[-1] for line in server.requests] == ["3.csv"]
 
 
-@pytest.mark.parametrize("fault", [404, 503, CUT])
-def test_an_unreachable_source_costs_one_request(server, source, fault):
+@pytest.mark.parametrize(("fault", "tries"), [(404, 1), (503, 4), (CUT, 4)])
+def test_an_unreachable_source_is_found_out_on_one_file(server, source, fault, tries):
     server.faults["GET"] = fault
     with pytest.raises(SourceUnavailableError, match=r"data/0\.csv.*--mirror"):
         fetch(source, list(FILES), None)
-    assert len(server.requests) == 1
+    assert [line.rsplit("/")[-1] for line in server.requests] == ["0.csv"] * tries
+
+
+@pytest.mark.parametrize("fault", [CUT, 429])
+@pytest.mark.parametrize("number", [0, 7])
+def test_a_passing_fault_fails_nothing(server, source, fault, number):
+    def fail_twice():
+        tries = sum(line.endswith(f"/{number}.csv") for line in server.requests)
+        server.faults[f"/{number}.csv"] = fault if tries < 2 else lambda: None
+
+    server.faults = {f"GET.*/{number}.csv": fail_twice, f"/{number}.csv": fault}
+    assert fetch(source, list(FILES), None) == list(FILES.values())
+    assert len(server.requests) == len(FILES) + 2
+
+
+@pytest.mark.parametrize("state", ["whole", "absent", "cut short", "changed"])
+def test_many_files_come_in_one_archive_or_else_singly(server, source, monkeypatch, state):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        for path, content in {"README": b"", **FILES}.items():
+            member = tarfile.TarInfo(f"name-commit/{path}")
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content.upper() if state == "changed" else content))
+    if state != "absent":
+        server.put("owner/name", {"all.tar.gz": packed.getvalue()[: 150 if state == "cut short" else None]})
+    monkeypatch.setattr(fetching, "_GITHUB_FILES", server.url)
+    monkeypatch.setattr(fetching, "_GITHUB_ARCHIVE", source.address + "all.tar.gz")
+    paths = list(FILES)
+    assert fetch(source, paths[:10], None) + fetch(source, paths[10:], None) == list(FILES.values())
+    assert (len(server.requests) == 2) == (state == "whole")
 
 
 def test_offline_mode_uses_the_cache_alone(server, source, monkeypatch):
