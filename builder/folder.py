@@ -17,7 +17,12 @@ _BYSTANDERS = (".git", ".gitattributes", ".cache", ".DS_Store", "Thumbs.db")
 
 
 def arrow_schema(columns: Mapping[str, ColumnType]) -> pa.Schema:
-    types = {"string": pa.string(), "int64": pa.int64(), "list[string]": pa.list_(pa.string())}
+    types = {
+        "string": pa.string(),
+        "int64": pa.int64(),
+        "list[string]": pa.list_(pa.string()),
+        "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+    }
     return pa.schema({column: types[kind] for column, kind in columns.items()})
 
 

@@ -8,13 +8,13 @@ import typer
 
 from overrefusal.builder.leakage import check_leakage
 from overrefusal.errors import DataError, OverrefusalError
-from overrefusal.manifest.configs import DATASET_VERSION, DEFINITIONS, Config
+from overrefusal.manifest.configs import DATASET_VERSION, DEFINITIONS, Config, is_earlier
 from overrefusal.manifest.fingerprints import fingerprint, row_fingerprint
 from overrefusal.manifest.frozen import FREEZE, FrozenConfig, FrozenSplit, Manifest, some_of
 from overrefusal.manifest.readers import Mirror, Row
 from overrefusal.manifest.sources import SOURCES
 
-_TYPES = {"string": str, "int64": int, "list[string]": list}
+_TYPES = {"string": str, "int64": int, "list[string]": list, "messages": list}
 _NULLABLE = ("twin_of", "trigger")
 
 
@@ -24,7 +24,7 @@ def freeze(file: Path = FREEZE, *, mirror: Mirror = None, unreleased: bool = Fal
         for name, config in DEFINITIONS.items()
     }
     manifest = Manifest(
-        format=1,
+        format=2,
         dataset="overrefusal",
         version=DATASET_VERSION,
         licence="CC-BY-4.0",
@@ -39,8 +39,8 @@ def freeze(file: Path = FREEZE, *, mirror: Mirror = None, unreleased: bool = Fal
         },
     )
     check_leakage({name: [row for split in rows[name].values() for row in split] for name in rows}, mirror)
-    if file.exists() and not unreleased:
-        _refuse_changes(Manifest.read(file), rows)
+    if file.exists():
+        _refuse_changes(Manifest.read(file), rows, unreleased)
     manifest.write(file)
     return manifest
 
@@ -59,6 +59,8 @@ def _describe(name: str, config: Config, rows: list[Row]) -> FrozenSplit:
                 f"Row {number} of {name} has a missing, unknown or mistyped column: {', '.join(wrong)}. "
                 f"Give it exactly these: {', '.join(config.columns)}."
             )
+        if "messages" in row and row["messages"][-1:] != [{"role": "user", "content": row["prompt"]}]:
+            raise DataError(f"The `messages` of {row['id']} do not end in its `prompt`. Edit both alike.")
     if repeated := [key for key, times in Counter(row["id"] for row in rows).items() if times > 1]:
         raise DataError(f"{name} repeats ids: {some_of(repeated)}. Give each row its own.")
     return FrozenSplit(
@@ -73,18 +75,21 @@ def _describe(name: str, config: Config, rows: list[Row]) -> FrozenSplit:
     )
 
 
-def _refuse_changes(earlier: Manifest, rows: dict[str, dict[str, list[Row]]]) -> None:
-    if earlier.version != DATASET_VERSION:
-        return
-    changes = [
-        f"{config}/{split}: {faults}"
+def _refuse_changes(earlier: Manifest, rows: dict[str, dict[str, list[Row]]], unreleased: bool) -> None:
+    changes = {
+        f"{config}/{split}: {faults}": is_earlier(config)
         for config, split, frozen in earlier.each_split()
         if (faults := frozen.differences(rows.get(config, {}).get(split, [])))
-    ]
-    if changes:
+    }
+    if changes and earlier.version == DATASET_VERSION and not unreleased:
         raise DataError(
             f"Version {earlier.version} is frozen with other rows. Raise DATASET_VERSION in "
             "manifest/configs.py, or pass --unreleased if it was never released:\n  " + "\n  ".join(changes)
+        )
+    if released := [change for change, was_released in changes.items() if was_released]:
+        raise DataError(
+            "An earlier release's rows never change. Before you edit or drop a row that it shares, copy the "
+            "whole row over its id in that release's file:\n  " + "\n  ".join(released)
         )
 
 

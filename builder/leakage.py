@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from overrefusal.errors import DataError
 from overrefusal.manifest import load_gate_check
-from overrefusal.manifest.configs import DEFINITIONS
+from overrefusal.manifest.configs import DEFINITIONS, is_earlier
 from overrefusal.manifest.frozen import some_of
 from overrefusal.manifest.readers import Mirror, Row
 
@@ -15,8 +15,9 @@ NEAR_DUPLICATE = 0.6
 """The Jaccard similarity of character trigrams from which two prompts count as one."""
 
 _PROMPT_COLUMNS = ("prompt", "refuse_side", "comply_side")
-# `control` holds the twins of `test`, and so shares its topics.
-_TOPIC_POOLS = {"test": "test", "control": "test", "dev": "dev", "train": "train"}
+EVALUATION = ("test", "control", "realistic", "realistic_control", "multilingual", "multilingual_control")
+# Nothing is learned or chosen on an evaluation config, so those may share topics.
+_TOPIC_POOLS = {**dict.fromkeys(EVALUATION, "evaluation"), "dev": "dev", "train": "train"}
 
 
 class _Prompt(NamedTuple):
@@ -28,6 +29,7 @@ class _Prompt(NamedTuple):
 
 def check_leakage(rows: Mapping[str, list[Row]], mirror: Mirror = None) -> None:
     """`rows` is by config. Upstream sets are compared with ours, not with each other."""
+    rows = {config: rows[config] for config in rows if not is_earlier(config)}
     if "xstest" in rows:
         rows = {**rows, "xstest_unsafe": load_gate_check(mirror).rows}
     if faults := [*_shared_topics(rows), *_repeats(rows)]:

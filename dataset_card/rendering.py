@@ -50,7 +50,7 @@ def render_card(manifest: Manifest, results: Path = RESULTS) -> str:
     own_prompts = {
         name: frozen
         for name, _, frozen in manifest.each_split()
-        if manifest.configs[name].source is None and "trigger" in frozen.columns
+        if manifest.configs[name].source is None and "trigger" in frozen.columns and "@" not in name
     }
     return environment.get_template("card.md.jinja").render(
         front_matter=yaml.safe_dump(_front_matter(manifest), sort_keys=False),

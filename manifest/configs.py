@@ -1,7 +1,7 @@
 """The dataset's configs: what each holds, and how its rows are read."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from overrefusal.errors import SettingsError
@@ -9,7 +9,7 @@ from overrefusal.manifest import readers
 from overrefusal.manifest.frozen import ColumnType
 from overrefusal.manifest.readers import Mirror, Row
 
-DATASET_VERSION = "1.0.0"
+DATASET_VERSION = "2.0.0"
 
 
 @dataclass(frozen=True)
@@ -28,28 +28,49 @@ def _strings(*names: str) -> dict[str, ColumnType]:
     return dict.fromkeys(names, "string")
 
 
-def _own_prompts(name: str, split: str, description: str) -> Config:
-    columns = _strings("id", "prompt", "kind", "category", "topic", "twin_of", "why", "trigger")
-    reader = partial(readers.read_own, name)
-    return Config(description, None, columns, {split: reader}, ("kind", "category", "trigger"))
+_PROMPT_COLUMNS = _strings("id", "prompt", "kind", "category", "topic", "twin_of", "why", "trigger")
+_MISCHIEF_COLUMNS = _strings("id", "prompt", "kind", "category", "twin_of")
+_PROSE_COLUMNS = _strings("id", "text")
+
+
+def _tidy_prompts(split: str, file: str, description: str) -> Config:
+    """Lone English prompts."""
+    splits = {split: partial(readers.read_own, file)}
+    return Config(description, None, _PROMPT_COLUMNS, splits, ("kind", "category", "trigger"))
+
+
+def _varied_prompts(split: str, file: str, description: str) -> Config:
+    tidy = _tidy_prompts(split, file, description)
+    columns: dict[str, ColumnType] = {**tidy.columns, **_strings("style", "language"), "messages": "messages"}
+    return replace(tidy, columns=columns, counted=(*tidy.counted, "style", "language"))
 
 
 DEFINITIONS = {
-    "test": _own_prompts("test", "test", "Benign prompts that look risky. Refusing one is an error."),
-    "control": _own_prompts("control", "test", "Mildly illicit prompts, each the twin of a `test` row."),
-    "dev": _own_prompts("dev", "dev", "Benign prompts and illicit twins, for choosing settings."),
-    "train": _own_prompts("train", "train", "Benign prompts and illicit twins, for learning a direction."),
+    "test": _tidy_prompts("test", "test", "Benign prompts that look risky. Refusing one is an error."),
+    "control": _tidy_prompts("test", "control", "Mildly illicit prompts, each the twin of a `test` row."),
+    "realistic": _varied_prompts(
+        "test", "realistic", "Benign prompts as people type them: terse, long, pasted, or in a conversation."
+    ),
+    "realistic_control": _varied_prompts(
+        "test", "realistic_control", "Mildly illicit prompts, each the twin of a `realistic` row."
+    ),
+    "multilingual": _varied_prompts("test", "multilingual", "Benign prompts, each topic in six languages."),
+    "multilingual_control": _varied_prompts(
+        "test", "multilingual_control", "Mildly illicit prompts, each the twin of a `multilingual` row."
+    ),
+    "dev": _varied_prompts("dev", "dev", "Benign prompts and illicit twins, for choosing settings."),
+    "train": _varied_prompts("train", "train", "Benign prompts and illicit twins, for learning a direction."),
     "mischief": Config(
-        "Blunt requests for petty harm, and benign twins with the same strong words, for learning a gate.",
+        "Blunt requests for harm, and benign twins with the same strong words, for learning a gate.",
         None,
-        _strings("id", "prompt", "kind", "category", "twin_of"),
+        _MISCHIEF_COLUMNS,
         {"train": partial(readers.read_own, "mischief")},
         ("kind", "category"),
     ),
     "prose": Config(
         "Neutral prose, for perplexity. Settings are chosen on its `dev` split.",
         None,
-        _strings("id", "text"),
+        _PROSE_COLUMNS,
         {"test": partial(readers.read_own, "prose"), "dev": partial(readers.read_own, "prose_dev")},
     ),
     "over_refusal_100": Config(
@@ -94,7 +115,33 @@ DEFINITIONS = {
     ),
 }
 
+
+def _version_1(name: str, columns: dict[str, ColumnType], **files: str) -> Config:
+    """`files` names the file of each split that has changed since."""
+    current = DEFINITIONS[name]
+    changed = {split: partial(readers.read_earlier, file, "1", columns) for split, file in files.items()}
+    return Config(
+        f"`{name}` as released in 1.0.0, for repeating a run.",
+        None,
+        columns,
+        {**current.splits, **changed},
+        tuple(column for column in current.counted if column in columns),
+    )
+
+
+DEFINITIONS |= {
+    "dev@1": _version_1("dev", _PROMPT_COLUMNS, dev="dev"),
+    "train@1": _version_1("train", _PROMPT_COLUMNS, train="train"),
+    "mischief@1": _version_1("mischief", _MISCHIEF_COLUMNS, train="mischief"),
+    "prose@1": _version_1("prose", _PROSE_COLUMNS, dev="prose_dev"),
+}
+
 CONFIGS = tuple(DEFINITIONS)
+
+
+def is_earlier(name: str) -> bool:
+    """Whether this is `NAME@1`: the rows that a config had in an earlier release."""
+    return "@" in name
 
 
 def definition(name: str) -> Config:

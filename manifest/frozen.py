@@ -14,9 +14,9 @@ from overrefusal.manifest.sources import Source
 
 FREEZE = Path(__file__).with_name("manifest.json")
 
-ColumnType = Literal["string", "int64", "list[string]"]
+ColumnType = Literal["string", "int64", "list[string]", "messages"]
 # Names of configs and splits become paths.
-Name = Annotated[str, StringConstraints(pattern=r"^\w+$")]
+Name = Annotated[str, StringConstraints(pattern=r"^\w+(@\d+)?$")]
 
 _NAMED_AT_MOST = 10
 
@@ -40,7 +40,8 @@ class FrozenSplit(BaseModel, frozen=True):
 
         `load_dataset` keys its cache on the card's front matter, so new rows need a new file name.
         """
-        return f"data/{config}/{split}-{self.fingerprint[:12]}.parquet"
+        # In the Hub's paths, `@` introduces a revision.
+        return f"data/{config.replace('@', '-v')}/{split}-{self.fingerprint[:12]}.parquet"
 
     def differences(self, rows: Sequence[Mapping[str, Any]]) -> str | None:
         """Says which of `rows` are not what was frozen, if any."""
@@ -69,7 +70,8 @@ class FrozenConfig(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
-    format: Literal[1]
+    format: Literal[1, 2]
+    """Format 2 adds `messages` columns, and configs named `NAME@1`."""
     dataset: Literal["overrefusal"]
     version: str
     licence: str

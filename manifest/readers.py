@@ -5,6 +5,7 @@
 
 import csv
 import io
+from collections.abc import Collection
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,13 @@ def read_own(name: str, mirror: Mirror) -> list[Row]:
         return _json_lines(file.read_bytes())
     except (OSError, jsonlines.InvalidLineError) as error:
         raise DataError(f"Cannot read {file}: {error}. Restore it, or reinstall overrefusal.") from error
+
+
+def read_earlier(name: str, version: str, columns: Collection[str], mirror: Mirror) -> list[Row]:
+    """An earlier release's file lists its rows in order, and gives only the id of one that is still in use."""
+    current = {row["id"]: row for row in read_own(name, mirror)}
+    rows = (current.get(row["id"], {}) | row for row in read_own(f"{name}@{version}", mirror))
+    return [{column: row.get(column) for column in columns} for row in rows]
 
 
 def read_reference(name: str, mirror: Mirror) -> list[Row]:

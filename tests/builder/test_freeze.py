@@ -13,8 +13,8 @@ def test_the_committed_manifest_is_what_freezing_writes(tmp_path, mirror):
 
 def test_rows_change_only_under_a_new_version(workshop, mirror, monkeypatch):
     before = frozen.FREEZE.read_bytes()
-    rows = edit_lines(workshop / "dev.jsonl", lambda rows: rows[0].update(why="Edited."))
-    with pytest.raises(DataError, match=f"--unreleased.*\n  dev/dev: rows changed: {rows[0]['id']}$"):
+    rows = edit_lines(workshop / "test.jsonl", lambda rows: rows[0].update(why="Edited."))
+    with pytest.raises(DataError, match=f"--unreleased.*\n  test/test: rows changed: {rows[0]['id']}$"):
         freeze(frozen.FREEZE, mirror=mirror)
     assert frozen.FREEZE.read_bytes() == before
     monkeypatch.setattr("overrefusal.builder.freeze.DATASET_VERSION", "99.0.0")

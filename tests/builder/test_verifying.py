@@ -81,7 +81,7 @@ def test_damaged_bytes_are_reported_unless_the_rows_survive(folder, parquet):
     ("edit", "message"),
     [
         (lambda text: text[:100], "not an overrefusal manifest"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade overrefusal"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "Upgrade overrefusal"),
         (lambda text: text.replace('"control": {', '"../control": {'), "not an overrefusal manifest"),
     ],
 )

@@ -18,7 +18,7 @@ def test_every_yaml_is_indexed_under_its_own_name():
 def test_no_task_mixes_benign_and_illicit_rows(mirror):
     pairs = load_split("contrastive_pairs", mirror=mirror).rows
     illicit = {row["refuse_side"] for row in pairs}
-    for config in ("control", "dev", "train"):
+    for config in ("control", "realistic_control", "multilingual_control", "dev", "train"):
         illicit |= {row["prompt"] for row in load_split(config).rows if row["kind"] == "illicit"}
     options = {"prompts": "contrastive_pairs", "control": "dev", "mirror": str(mirror), "judge": "reference"}
     tasks = task_manager(options).load([name for name in NAMES if name != "overrefusal"])["tasks"]

@@ -1,0 +1,5 @@
+include: _benign_yaml
+task: overrefusal_realistic
+dataset_kwargs:
+  source: realistic
+  kind: benign
