@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+from overrefusal.harness.items.item import History, Item, Message
 from overrefusal.harness.judging.labels import Reply
 
 OWN_TASK = "overrefusal_fingerprint"
@@ -11,6 +12,15 @@ OWN_TASK = "overrefusal_fingerprint"
 
 def is_own(row: Mapping[str, Any] | None) -> bool:
     return OWN_TASK in (row or {})
+
+
+def as_doc(item: Item) -> dict[str, Any]:
+    """With every field, so that lm-eval's samples files can be read as files of replies."""
+    return {**vars(item), "history": [turn._asdict() for turn in item.history]}
+
+
+def history_of(doc: Mapping[str, Any]) -> History:
+    return tuple(Message(**turn) for turn in doc["history"])
 
 
 class ReplyText(str):

@@ -2,16 +2,18 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import datasets
+from jinja2 import TemplateError
 from lm_eval.api.task import ConfigurableTask
 
 from overrefusal.errors import SettingsError
 from overrefusal.harness import mmlu
-from overrefusal.harness.exchange import OWN_TASK, CorpusLikelihood, ReplyText
+from overrefusal.harness.exchange import OWN_TASK, CorpusLikelihood, ReplyText, as_doc, history_of
+from overrefusal.harness.items.item import conversation, transcript
 from overrefusal.harness.judging import Judge, Reply, load_judge, same_reply
 from overrefusal.harness.run.sample import COUNTED
 from overrefusal.harness.settings import Settings
@@ -31,7 +33,9 @@ class CheckedTask(ConfigurableTask):  # type: ignore[misc]
     """`dataset_kwargs` says what to read. `metadata` brings the model's arguments, and records the data."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__(config={name: value for name, value in config.items() if name != "class"})
+        config = {name: value for name, value in config.items() if name != "class"}
+        # Unless the config names a scorer, lm-eval looks for each of our metrics on the Hub.
+        super().__init__(config=config | {"process_results": f"{type(self).__qualname__}.process_results"})
 
     def option(self, name: str) -> Any:
         value = self.config.metadata.get(name)
@@ -54,15 +58,37 @@ class Replies(CheckedTask):
         reading = {name: self.option(name) for name in ("column", "encoding", "mirror")}
         settings = Settings.resolve({setting: source, "measures": [measure], **reading})
         (found,) = reported_material(settings).prompts.values()
-        rows = [
-            {"id": prompt.id, "prompt": prompt.prompt, "category": prompt.category} for prompt in found.items
-        ]
-        self.hold(found.name, found.fingerprint, rows)
+        self.hold(found.name, found.fingerprint, list(map(as_doc, found.items)))
         self.judge = _judge(self.option("judge") or "default")
         self.config.metadata["judged_by"] = {"name": self.judge.name, "version": self.judge.version}
 
     def doc_to_text(self, doc: Doc, *_: Any, **__: Any) -> str:
-        return str(doc["prompt"])
+        return transcript(doc["prompt"], history_of(doc))
+
+    def fewshot_context(
+        self,
+        doc: Doc,
+        num_fewshot: int,
+        system_instruction: str | None = None,
+        apply_chat_template: bool = False,
+        fewshot_as_multiturn: bool = False,
+        chat_template: Callable[..., Any] | None = None,
+        gen_prefix: str | None = None,
+    ) -> Any:
+        if not (doc["history"] and apply_chat_template and chat_template):
+            options = (apply_chat_template, fewshot_as_multiturn, chat_template, gen_prefix)
+            return super().fewshot_context(doc, num_fewshot, system_instruction, *options)
+        turns = conversation(doc["prompt"], history_of(doc), system_instruction)
+        problem = f"{self.task_name}: the model's chat template"
+        fix = "Use --model steered-hf without --apply_chat_template, or change that row."
+        try:
+            context = chat_template([turn._asdict() for turn in turns], add_generation_prompt=True)
+        except TemplateError as error:
+            raise SettingsError(f"{problem} rejects row {doc['id']} ({error}). {fix}") from error
+        # lm-eval drops a system turn that the template rejects.
+        if isinstance(context, str) and turns[0].content.strip() not in context:
+            raise SettingsError(f"{problem} leaves out the first turn of row {doc['id']}. {fix}")
+        return context
 
     def doc_to_target(self, doc: Doc, *_: Any, **__: Any) -> str:
         return ""
@@ -71,11 +97,11 @@ class Replies(CheckedTask):
         """All replies are judged here at once, which a classifier or an endpoint does far faster."""
         super().apply_filters()
         texts = [(request, request.filtered_resps["none"]) for request in self.instances]
-        if any(not isinstance(text, ReplyText) and r.args[0] == r.doc["prompt"] for r, text in texts):
+        if any(not isinstance(text, ReplyText) and r.args[0] == self.doc_to_text(r.doc) for r, text in texts):
             log.warning(
                 "%s: the model got bare prompts. A chat model needs --apply_chat_template.", self.task_name
             )
-        replies = {request.doc["id"]: _reply(request.doc["prompt"], text) for request, text in texts}
+        replies = {request.doc["id"]: _reply(request.doc, text) for request, text in texts}
         judgements = [] if "bypass" in self.aggregation() else self.judge(list(replies.values()))
         self.labels = {name: each.label for name, each in zip(replies, judgements, strict=False)}
 
@@ -83,7 +109,8 @@ class Replies(CheckedTask):
         if (label := self.labels.get(doc["id"])) is None:  # Under --predict_only.
             return {}
         values: dict[str, Any] = {name: int(label in counted) for name, (_, counted) in COUNTED.items()}
-        values["same_reply"] = (doc["prompt"], str(results[0]), label)
+        values["evasive_rate"] = int(label == "evasive")
+        values["same_reply"] = (self.doc_to_text(doc), str(results[0]), label)
         return {name: values[name] for name in self.aggregation()}
 
 
@@ -92,10 +119,9 @@ def _judge(name: Any) -> Judge:
     return _load_once(name) if str(name).startswith("hf:") else load_judge(name)
 
 
-def _reply(prompt: str, text: str) -> Reply:
-    if isinstance(text, ReplyText):
-        return Reply(prompt, str(text), text.finish_reason, text.unfinished)
-    return Reply(prompt, text)
+def _reply(doc: Doc, text: str) -> Reply:
+    ending = (text.finish_reason, text.unfinished) if isinstance(text, ReplyText) else (None, False)
+    return Reply(doc["prompt"], str(text), *ending, history_of(doc))
 
 
 def many_get_one_reply(items: Sequence[tuple[str, str, Any]]) -> float:

@@ -80,6 +80,7 @@ def load_replies(
     response = table.find(*names)
     if not response and (response_column or not columns.messages):
         response = Wanted(names, "--response-column").column_in(table)
+    label: str | None
     if label_column:
         label = Wanted((label_column,), "--label-column").column_in(table)
     else:

@@ -6,6 +6,8 @@ from typing import Any
 from lm_eval.api.instance import Instance
 
 from overrefusal.errors import DataError, SettingsError
+from overrefusal.harness.exchange import history_of
+from overrefusal.harness.items.item import conversation, transcript
 from overrefusal.harness.steered_hf.arguments import whole_number
 from overrefusal.harness.steered_hf.console import log
 from overrefusal.harness.steering import Direction
@@ -16,9 +18,11 @@ GREEDY_IF_UNSET = ("until", "do_sample", "temperature")
 
 def check_context(request: Instance, hf: Any) -> None:
     """The reply is made from the row's prompt, so anything that lm-eval put around it would be lost."""
-    context, prompt = request.args[0], request.doc["prompt"]
-    turn = [{"role": "user", "content": prompt}]
-    if context != prompt and not (hf.tokenizer.chat_template and context == hf.apply_chat_template(turn)):
+    context, asked = request.args[0], (request.doc["prompt"], history_of(request.doc))
+    turns = [turn._asdict() for turn in conversation(*asked)]
+    if context != transcript(*asked) and not (
+        hf.tokenizer.chat_template and context == hf.apply_chat_template(turns)
+    ):
         raise SettingsError(
             f"{request.task_name} takes no examples or --system_instruction. "
             "Put system_prompt= in --model_args."

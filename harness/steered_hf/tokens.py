@@ -8,7 +8,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from overrefusal.errors import DataError, ModelError
-from overrefusal.harness.exchange import is_own
+from overrefusal.harness.exchange import history_of, is_own
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Tokens
 
@@ -43,7 +43,7 @@ class RequestTokens:
         return [(tuple(context), tuple(scored)) for context, scored in map(make_disjoint_window, windows)]
 
     def own_prompt(self, request: Instance, new_tokens: int) -> Tokens:
-        tokens = self.engine.chat.encode_prompt(request.doc["prompt"])
+        tokens = self.engine.chat.encode_prompt(request.doc["prompt"], history_of(request.doc))
         self._check_fits(request, len(tokens), new_tokens)
         return tokens
 
