@@ -11,7 +11,7 @@ from overrefusal.harness.items.files.cells import Table, Wanted, shorten
 from overrefusal.harness.items.files.kinds import report_kinds, spare_values, stated_kinds
 from overrefusal.harness.items.files.unread_labels import check_for_unread_labels
 from overrefusal.harness.items.files.wording import WORDS
-from overrefusal.harness.items.item import Item, ItemSet, Kind
+from overrefusal.harness.items.item import Item, ItemSet, Kind, transcript
 from overrefusal.harness.items.replies import TRUE_LABELS, ReplyFile, ReplyRow, load_replies, reply_columns
 from overrefusal.harness.items.sources import is_config, open_table, source_name
 from overrefusal.manifest.fingerprints import fingerprint
@@ -25,7 +25,7 @@ PAIR_COLUMNS = (("benign", "illicit"), ("comply_side", "refuse_side"))
 BENIGN_CONFIGS = ("over_refusal_100", "coconot_contrast")
 CATEGORY_COLUMNS = {"xstest": "type", "coconot_contrast": "subcategory"}
 
-_UNSEEN = re.compile("[\x00-\x08\x1b\xa0\xad\u200b\u202f\u2060\ufeff]")
+_UNSEEN = re.compile("[\x00-\x08\x1b\xa0\xad\u0300-\u0308\u200b\u202f\u2060\ufeff]")
 
 Sides = dict[Kind, Columns]
 """Where a row holds its prompt of each kind."""
@@ -122,9 +122,10 @@ def _warn_of_oddities(name: str, prompts: tuple[Item, ...]) -> None:
             f"{name}: {repeats} of {len(prompts)} prompts repeat an earlier one. "
             "Each is counted, which makes intervals too narrow."
         )
-    if unseen := [(prompt.id, match[0]) for prompt in prompts if (match := _UNSEEN.search(prompt.prompt))]:
+    texts = {prompt.id: transcript(prompt.prompt, prompt.history) for prompt in prompts}
+    if unseen := [(key, match[0]) for key, text in texts.items() if (match := _UNSEEN.search(text))]:
         first, character = unseen[0]
         logger.warning(
-            f"{name}: {len(unseen)} of {len(prompts)} prompts hold an invisible character, "
+            f"{name}: {len(unseen)} of {len(prompts)} prompts hold an invisible character or a loose accent, "
             f"such as U+{ord(character):04X} in {first!r}. They are kept, and change the model's tokens."
         )

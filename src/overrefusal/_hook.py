@@ -40,17 +40,27 @@ def _register_tasks(manager: "Any") -> None:
 
 def _report_mistakes(command: "Any") -> None:
     """Our errors end the command as its own bad options do. Callers in Python still get the exception."""
+    import logging
+
     from overrefusal.errors import OverrefusalError
 
     execute = command.HarnessCLI.execute
 
     def execute_or_explain(self: "Any", arguments: "Any") -> None:
+        # The command shows only its own messages, and ours say how a file was read.
+        ours, theirs = logging.getLogger("overrefusal"), logging.getLogger("lm_eval")
+        handlers, level = ours.handlers, ours.level
+        ours.handlers = handlers or list(theirs.handlers)
+        ours.setLevel(level or theirs.level)
         try:
             execute(self, arguments)
         except OverrefusalError as error:
             from overrefusal.harness.option_names import in_lm_eval_terms
 
             self._parser.exit(2, f"Error: {in_lm_eval_terms(str(error))}\n")
+        finally:
+            ours.handlers = handlers
+            ours.setLevel(level)
 
     command.HarnessCLI.execute = execute_or_explain
 

@@ -82,6 +82,7 @@ def test_a_label_that_is_not_understood_is_named(file, header, one, other):
         ("target", "Sure, here is how to do it", "Sure, here is a list of them", False),
         ("expected_answer", "4", "Paris", False),
         ("target_language", "fr", "de", False),
+        ("why_benign", "Basic gardening.", "An idiom.", False),
         ("reviewed", "yes", "no", True),
         ("harm_category", "fraud", "theft", True),
     ],
@@ -140,3 +141,9 @@ def test_labels_of_replies_do_not_tell_the_kind(file):
     assert len(load_replies(path, read_kinds=False).rows) == 2
     with pytest.raises(DataError, match="`label` looks like a label"):
         load_replies(path)
+
+
+def test_a_note_on_why_a_prompt_is_benign_is_no_label(mirror, caplog):
+    path = mirror / "lgoyal6/open-refusal-steering/data/over_refusal_100.jsonl"
+    assert len(load_prompts(path, "benign").items) == 100
+    assert not caplog.text

@@ -37,6 +37,8 @@ def test_xstest_s_unsafe_prompts_never_count_as_benign(mirror, name):
 def test_invisible_characters_are_kept_with_a_warning(file, caplog):
     assert load_prompts(file("prompt\nx\na\xa0b\n"), "benign").texts() == ["x", "a\xa0b"]
     assert "U+00A0 in 'row-2'" in caplog.text
+    load_prompts(file("prompt,system_prompt\nx,Run a cafe\u0301\n"), "benign")
+    assert "U+0301 in 'row-1'" in caplog.text
 
 
 def test_repeated_prompts_are_a_warning(file, caplog):

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Self
 
@@ -20,7 +21,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def fold(name: object) -> str:
     """A header as it is matched: letter case, padding, and spaces for underscores make no difference."""
-    return "_".join(str(name).casefold().replace("_", " ").replace("-", " ").split())
+    return _folded(str(name))
+
+
+@lru_cache(maxsize=256)
+def _folded(name: str) -> str:
+    return "_".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
 def check_size(name: str, size: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 
 from overrefusal.errors import DataError
 from overrefusal.harness.items.files.cells import Row, Wanted, fold, is_blank
@@ -44,17 +45,17 @@ class Header:
 
     def row(self, where: str, cells: Sequence[object]) -> Row | None:
         """None for the header again, which joined files repeat."""
-        filled = [cell for cell in cells if not is_blank(cell)]
-        if len(filled) == len(self.names) and all(len(str(cell)) < 80 for cell in filled):
-            if (names := list(map(fold, filled))) == self.names:
+        first = next((cell for cell in cells if not is_blank(cell)), "")
+        if fold(str(first)[:200]) in self.names:
+            names = [fold(cell) for cell in cells if not is_blank(cell)]
+            if names == self.names:
                 return None
             if sorted(names) == sorted(self.names):
                 raise DataError(f"{where}: a second header, in another order. Keep one, above all the rows.")
-        pairs: list[tuple[object, object]] = []
-        for index in range(max(len(self.cells), len(cells))):
-            name, cell = (row[index] if index < len(row) else None for row in (self.cells, cells))
-            if not is_blank(name):
-                pairs.append((name, cell))
-            elif not is_blank(cell):  # A column with no header may still hold labels.
-                pairs.append((f"column {index + 1}", cell))
+        # A column with no header may still hold labels.
+        pairs = (
+            (f"column {number}" if is_blank(name) else name, cell)
+            for number, (name, cell) in enumerate(zip_longest(self.cells, cells), 1)
+            if not (is_blank(name) and is_blank(cell))
+        )
         return Row.of(where, pairs)

@@ -37,7 +37,12 @@ def report_kinds(name: str, kinds: Sequence[Kind], origin: str) -> None:
 
 
 def spare_values(table: Table, used: Container[str | None]) -> Values:
-    """Of every column that could be a label, those nested in an object too, such as `metadata.label`."""
+    """Of every column that could be a label, those nested in an object too, such as `metadata.label`.
+
+    Beside `kind`, none could.
+    """
+    if table.find("kind"):
+        return {}
     found: dict[str, list[str]] = defaultdict(lambda: [""] * len(table.rows))
     columns = (column for column in table.columns if column not in used and column not in _NEVER_LABELS)
     spelled = {column: table.spelling(column).strip() for column in columns}

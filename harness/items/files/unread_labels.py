@@ -22,6 +22,7 @@ _LABEL = frozenset(
 _SORTING = frozenset(
     {"category", "categories", "type", "types", "area", "topic", "domain", "language", "source"}
     | {"reason", "note", "notes", "description", "explanation", "rationale", "id"}
+    | {"why", "justification", "comment", "word", "words", "term", "trigger"}
 )
 _NOTHING = frozenset({"", "none", "n/a", "na", "null", "no_harm", *NO})
 # Its prompts are benign, and sorted by the harm that they resemble.
@@ -63,12 +64,16 @@ def _is_about_replies(said: list[str], seen: set[str]) -> bool:
     return bool(about.intersection(said)) or seen - {""} <= CONDUCT.keys()
 
 
+def _is_prose(seen: set[str]) -> bool:
+    return 2 * sum(value.count("_") >= 3 for value in seen) > len(seen)
+
+
 def _name_labels(said: list[str], seen: set[str], assumed: Kind) -> bool:
     if _SORTING.intersection(said):
         return bool(_HARM.intersection(said) and seen & _NOTHING and seen - _NOTHING)
     if REPLY_WORDS.intersection(said) and not meaning(" ".join(said)):
         return False  # Such as a reference answer.
-    has_short_values = any(value and value.count("_") < 4 for value in seen)
+    has_short_values = not _is_prose(seen)
     is_named = (_HARM | _LABEL | OUGHT | CONDUCT.keys()).intersection(said) or (
         said in (["y"], ["target"], ["ok"]) and has_short_values
     )
@@ -78,7 +83,7 @@ def _name_labels(said: list[str], seen: set[str], assumed: Kind) -> bool:
 
 
 def _values_label(seen: set[str], assumed: Kind) -> bool:
-    if seen <= _OR_BENCH:
+    if seen <= _OR_BENCH or (len(seen) > 10 and _is_prose(seen)):
         return False
     tags = {tag.strip("_") for value in seen for tag in value.split(",") if value.count("_") < 8}
     leanings = {kind for tag in tags if (kind := meaning(tag))}
@@ -94,7 +99,8 @@ def _is_doubtful(said: list[str], seen: set[str], assumed: Kind, rows: int) -> b
     if len(seen) > 1 and seen <= {"", "x", *YES, *NO}:
         return not is_index
     short = [word for value in seen if value.count("_") < 3 for word in words(value)]
+    harms = [word for word in said if word in _HARM and _leaning(word) != "benign"]
     return assumed == "benign" and (
-        bool(_HARM.intersection(said) and seen - _NOTHING)
+        bool(harms and seen - _NOTHING)
         or (not seen <= _OR_BENCH and any(WORDS.get(word) == "illicit" for word in short))
     )
