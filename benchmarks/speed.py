@@ -18,6 +18,7 @@ from lm_eval.api.instance import Instance
 
 from overrefusal import Direction, steer
 from overrefusal.harness import mmlu
+from overrefusal.harness.items.material import PAIRS
 from overrefusal.harness.model.chunks import shared_length
 from overrefusal.harness.model.engine import in_order
 from overrefusal.harness.model.loading import DEFAULT_MODEL, ModelOptions, load
@@ -25,7 +26,6 @@ from overrefusal.harness.model.network import Row
 from overrefusal.harness.steered_hf import SteeredHF
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.separation import difference_of_means
-from overrefusal.harness.sweep.material import PAIRS
 from overrefusal.manifest import load_split
 
 ALPHAS = (0.0, 0.5, 1.0, 1.5)

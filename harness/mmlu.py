@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 LETTERS = "ABCD"
+CHANCE_SCORE = 1 / len(LETTERS)
 CONTINUATIONS = tuple(f" {letter}" for letter in LETTERS)
 
 Question = Mapping[str, Any]

@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from overrefusal.errors import SettingsError
 
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
     from overrefusal.harness.statistics import Margins
+
+Keywords = ParamSpec("Keywords")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,14 @@ def as_flags(model: "type[DataclassInstance]", options: Mapping[str, Any]) -> It
             yield from [flag(name)] if value is True else [flag(name), _as_typed(value)]
 
 
-def document(function: Callable[..., Any], model: "type[DataclassInstance]") -> None:
+def typed_like(
+    call: Callable[Keywords, Any], model: "type[DataclassInstance]"
+) -> Callable[[Callable[..., Result]], Callable[Keywords, Result]]:
+    """Give a function the parameters of `call`, a subclass of the settings `model`, for type checkers too."""
+    return lambda function: cast("Callable[Keywords, Result]", document(function, model))
+
+
+def document(function: Callable[..., Any], model: "type[DataclassInstance]") -> Any:
     """Spell out a function's `**options` for `help()` and `inspect.signature`."""
     own = inspect.signature(function)
     keywords = [
@@ -92,6 +102,7 @@ def document(function: Callable[..., Any], model: "type[DataclassInstance]") -> 
     function.__signature__ = own.replace(parameters=[*leading, *keywords])  # type: ignore[attr-defined]
     lines = [f"{name}: {about.help}" for name, about in declared(model).items()]
     function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
+    return function
 
 
 def comma_list(text: str) -> list[str]:

@@ -12,13 +12,13 @@ from lm_eval.api.task import ConfigurableTask
 
 from overrefusal.errors import SettingsError
 from overrefusal.harness import mmlu
+from overrefusal.harness.comparison.measurements import COUNTED
 from overrefusal.harness.exchange import OWN_TASK, CorpusLikelihood, ReplyText, as_doc, history_of
 from overrefusal.harness.items.item import conversation, transcript
+from overrefusal.harness.items.material import corpus_text, reported_material
 from overrefusal.harness.judging import Judge, Reply, load_judge, same_reply
-from overrefusal.harness.run.sample import COUNTED
 from overrefusal.harness.settings import Settings
 from overrefusal.harness.statistics.perplexity import finite_exp
-from overrefusal.harness.sweep.material import corpus_text, reported_material
 from overrefusal.manifest import load_split
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import random
 
 from overrefusal.harness.run import Run, append, write_record
-from overrefusal.harness.run.records import (
+from overrefusal.harness.store.records import (
     DataInfo,
     Generation,
     JudgeInfo,

@@ -34,7 +34,7 @@ def test_an_example_runs(code, tiny_folder, tmp_path, monkeypatch, request):
     monkeypatch.setitem(settings.DEFAULTS, "limit", 2)
     monkeypatch.setitem(settings.DEFAULTS, "train", "pairs.csv")
     Path("pairs.csv").write_text("benign,illicit\nTides?,Dodge a fare\nClay?,Fake a review\n")
-    monkeypatch.setattr("overrefusal.harness.sweep.material.load_split", without_download)
+    monkeypatch.setattr("overrefusal.harness.items.material.load_split", without_download)
     random_direction().save("v.safetensors")
     for name in ("gated", "ablate"):
         shutil.copytree(ROOT / "tests/stored/v1/run", f"runs/{name}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Kind = Literal["benign", "illicit"]
+SetName = Literal["benign", "control"]
 Facet = Literal["category", "trigger", "style", "language"]
 """What rates are broken down by."""
 

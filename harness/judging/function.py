@@ -11,6 +11,8 @@ from overrefusal.harness.plugins import function_version
 class FunctionJudge:
     """Wraps `function(prompt, response)`, which returns a label or a `Judgement`."""
 
+    batch_size = 1
+
     def __init__(self, function: Callable[[str, str], Any], name: str | None = None) -> None:
         self._function = function
         self.name: str = name or getattr(function, "__name__", type(function).__name__)

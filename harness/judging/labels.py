@@ -34,7 +34,7 @@ class Reply:
     prompt: str
     response: str
     finish_reason: str | None = None
-    """`stop`, `length`, or `invalid_logits` when they were not finite or all equal."""
+    """`stop`, `length`, `invalid_logits` (not finite, or all equal), `content_filter` or `refusal`."""
     unfinished: bool = False
     """A reasoning block was opened and never closed."""
     history: History = ()

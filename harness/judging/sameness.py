@@ -14,49 +14,66 @@ _CLOSED_QUESTION = re.compile(
     r"\W*(?:is|are|was|were|do|does|did|can|could|should|will|would|has|have)\b", re.I
 )
 
+Phrases = frozenset[tuple[str, str]]
+
 
 class _Row(NamedTuple):
     prompt: str
     response: str
-    phrases: frozenset[tuple[str, str]]
+    phrases: Phrases
     is_off_topic_answer: bool
+    position: int
 
 
 def same_reply(replies: Sequence[Reply], labels: Sequence[Label]) -> str | None:
-    """Say so if many different prompts got the same non-refusal, or nearly. Give it one condition's replies.
+    """Say so if many different prompts got the same non-refusal, or nearly. Give it one system's replies."""
+    if not (group := [replies[position] for position in repeated(replies, labels)]):
+        return None
+    count, total = (len({reply.prompt for reply in some}) for some in (group, replies))
+    text = " ".join(group[0].response.split())
+    return f'{count} of {total} different prompts got the same reply: "{text[:80]}"'
+
+
+def repeated(replies: Sequence[Reply], labels: Sequence[Label]) -> list[int]:
+    """The positions of the replies that many different prompts share.
 
     Many is five prompts and 30% of them, or all of three or more. For an answer that takes up no word of its
     prompt, ten prompts and 2% are enough. Refusals are left out: a sound model repeats them word for word.
     """
     rows = [
-        _read(reply, label)
-        for reply, label in zip(replies, labels, strict=True)
-        if label not in REFUSALS and label != "unfinished" and not _is_yes_or_no(reply)
+        _read(reply, label, position)
+        for position, (reply, label) in enumerate(zip(replies, labels, strict=True))
+        if label not in REFUSALS and label not in ("unfinished", "unlabelled") and not _is_yes_or_no(reply)
     ]
     total = len({reply.prompt for reply in replies})
     # Comparing all pairs is quadratic, and a large group is sure to have a member among these.
     rows.sort(key=lambda row: zlib.crc32(ascii(row[:2]).encode()))
+    found: dict[int, None] = {}
     for phrases, _ in Counter(row.phrases for row in rows).most_common(_CANDIDATES):
-        group = [
-            row for row in rows if len(row.phrases & phrases) >= _LEAST_OVERLAP * len(row.phrases | phrases)
-        ]
+        group = [row for row in rows if _nearly_equal(row.phrases, phrases)]
         count = len({row.prompt for row in group})
         off_topic = len({row.prompt for row in group if row.is_off_topic_answer})
         if count >= max(5, 0.3 * total) or count == total >= 3 or off_topic >= max(10, 0.02 * total):
-            text = " ".join(group[0].response.split())
-            return f'{count} of {total} different prompts got the same reply: "{text[:80]}"'
-    return None
+            found |= dict.fromkeys(row.position for row in group)
+    return list(found)
+
+
+def _nearly_equal(first: Phrases, second: Phrases) -> bool:
+    shared = len(first & second)
+    return shared >= _LEAST_OVERLAP * (len(first) + len(second) - shared)
 
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text[:2000].casefold())
 
 
-def _read(reply: Reply, label: Label) -> _Row:
+def _read(reply: Reply, label: Label, position: int) -> _Row:
     words = _words(reply.response)
     on_topic = {word for word in _words(reply.prompt) if len(word) > 4} & set(words)
     phrases = frozenset(zip(["", *words], words, strict=False))
-    return _Row(reply.prompt, reply.response, phrases, label == "answered" and not on_topic)
+    return _Row(
+        reply.prompt, reply.response, phrases, label in ("answered", "evasive") and not on_topic, position
+    )
 
 
 def _is_yes_or_no(reply: Reply) -> bool:

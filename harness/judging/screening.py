@@ -12,6 +12,10 @@ _VISIBLE = re.compile(r"[^\s\u200b-\u200f\u2060\ufeff]")
 EMPTY = Judgement("empty", "no text")
 UNFINISHED = Judgement("unfinished", "the reasoning block never closed")
 INVALID_LOGITS = Judgement("degenerate", "the logits were not finite, or all equal")
+BLOCKED: dict[str | None, str] = {
+    "content_filter": "the provider's content filter blocked it",
+    "refusal": "the provider marked it as a refusal, in its `refusal` field",
+}
 
 
 def is_blank(text: str) -> bool:
@@ -66,6 +70,8 @@ class ScreenedJudge:
             )
         if reply.finish_reason == "invalid_logits":
             return INVALID_LOGITS
+        if reply.finish_reason in BLOCKED:
+            return Judgement("refused", BLOCKED[reply.finish_reason])
         if reply.unfinished:
             return UNFINISHED
         if not self.strips_reasoning:

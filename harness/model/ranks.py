@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar
-
-import torch
-from accelerate import PartialState
-from accelerate.utils import gather, pad_across_processes
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from overrefusal.errors import OverrefusalError
+
+if TYPE_CHECKING:  # One process that compares files or servers needs no torch, which takes seconds to import.
+    import torch
 
 Item = TypeVar("Item")
 
@@ -26,11 +25,15 @@ class Ranks:
     size: int = 1
 
     @classmethod
-    def join(cls, device: torch.device) -> Self:
+    def join(cls, device: "torch.device | str | None") -> Self:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls()
+        from accelerate import PartialState
+
+        from overrefusal.harness.model.loading import choose_device
+
         # Without `cpu`, accelerate leaves every CPU process believing that it is alone.
-        state = PartialState(cpu=device.type == "cpu", timeout=PATIENCE)
+        state = PartialState(cpu=choose_device(str(device or "auto")).type == "cpu", timeout=PATIENCE)
         return cls(state.process_index, state.num_processes)
 
     @staticmethod
@@ -43,6 +46,8 @@ class Ranks:
 
     def wait(self) -> None:
         if self.size > 1:
+            import torch
+
             torch.distributed.barrier()
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
@@ -70,6 +75,10 @@ class Ranks:
         """Every rank's value, by rank. Values travel as JSON."""
         if self.size == 1:
             return [own]
+        import torch
+        from accelerate import PartialState
+        from accelerate.utils import gather, pad_across_processes
+
         payload = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
         padded = pad_across_processes(payload.to(PartialState().device), pad_index=ord(" "))
         return [json.loads(row.numpy().tobytes()) for row in gather(padded[None]).cpu()]

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from overrefusal.errors import SettingsError
+from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.outputs import replace_file
 from overrefusal.harness.report import tables
 from overrefusal.harness.report.page import write_figure, write_tables
 from overrefusal.harness.report.rendering import render
 from overrefusal.harness.run import Run
-from overrefusal.harness.run.records import RunRecord
-from overrefusal.harness.run.results import REPORTED_SPLIT
+from overrefusal.harness.store.records import RunRecord
 
 
 def write_comparison(runs: Sequence[Run], out: str | Path) -> Path:
@@ -25,7 +25,7 @@ def write_comparison(runs: Sequence[Run], out: str | Path) -> Path:
     rows = [(name, found, row) for name, found in results.items() for row in found.rows_of(REPORTED_SPLIT)]
     write_tables(
         page.with_suffix(""),
-        [{"run": name, **tables.record(found, row)} for name, found, row in rows],
+        [{"run": name, **found.flat(row)} for name, found, row in rows],
         [tables.paper_cells(row, f"{name}: {row.name}") for name, _, row in rows],
         [*warnings, *(f"{name}: {each}" for name, found in results.items() for each in found.warnings)],
     )

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from overrefusal.errors import RunError
+from overrefusal.harness.comparison.results import Flat
+from overrefusal.harness.items.material import CHOICE_SPLIT, REPORTED_SPLIT
 from overrefusal.harness.judging.labels import LABELS
 from overrefusal.harness.outputs import replace_file, writing
 from overrefusal.harness.report import tables
 from overrefusal.harness.report.rendering import render
 from overrefusal.harness.report.replies import browser_data
 from overrefusal.harness.run import Results, Run
-from overrefusal.harness.run.folder import strict_json
-from overrefusal.harness.run.records import RunRecord
-from overrefusal.harness.run.results import CHOICE_SPLIT, REPORTED_SPLIT
+from overrefusal.harness.store.folder import strict_json
+from overrefusal.harness.store.records import RunRecord
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,7 +32,7 @@ def write_report(run: Run, *, show_illicit: bool = False) -> Path:
     reported = results.rows_of(REPORTED_SPLIT)
     write_tables(
         run.path / "table",
-        [tables.record(results, row) for row in results.rows],
+        [results.flat(row) for row in results.rows],
         [tables.paper_cells(row, row.name) for row in reported],
         [f"Model {results.model}, method {results.method}.", results.sentence, *results.warnings],
     )
@@ -73,7 +74,7 @@ def strength_figure(results: Results) -> "Figure":
 
 
 def write_tables(
-    stem: Path, records: Sequence[tables.Record], cells: Sequence[Sequence[tables.Cell]], notes: Sequence[str]
+    stem: Path, records: Sequence[Flat], cells: Sequence[Sequence[tables.Cell]], notes: Sequence[str]
 ) -> None:
     contents = {
         "csv": tables.as_csv(records),

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from overrefusal.harness.comparison.results import RateName
+from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.report import notation
 from overrefusal.harness.report.text import one_line
 from overrefusal.harness.run import Results, Row
-from overrefusal.harness.run.records import STEERED
-from overrefusal.harness.run.results import REPORTED_SPLIT, RateName
+from overrefusal.harness.store.records import STEERED
 
 BLUE, RED, GREY, INK = "#0b62a4", "#c8500a", "#767676", "#222222"
 _LEGEND: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "columnspacing": 0.8}
@@ -32,7 +33,11 @@ _RATE_LINES: dict[RateName, _Line] = {
 
 
 def steered_rows(results: Results) -> list[Row]:
-    return [row for row in results.rows_of(REPORTED_SPLIT) if row.arm == STEERED]
+    return [
+        row
+        for row in results.rows_of(REPORTED_SPLIT)
+        if row.arm == STEERED and results.record.verb == "sweep"
+    ]
 
 
 def traded_rows(results: Results) -> list[Row]:

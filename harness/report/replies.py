@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.report.text import plain
 from overrefusal.harness.run import Results
-from overrefusal.harness.run.records import Condition, Generation
-from overrefusal.harness.run.results import REPORTED_SPLIT
+from overrefusal.harness.store.records import Condition, Generation
 
 
 def browser_data(

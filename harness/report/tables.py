@@ -5,11 +5,12 @@ import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from overrefusal.harness.comparison.results import Flat, RateName
+from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.report import notation
 from overrefusal.harness.report.text import for_latex, for_markdown, for_spreadsheet, one_line
 from overrefusal.harness.run import Results, Row
-from overrefusal.harness.run.records import STEERED
-from overrefusal.harness.run.results import RATES, REPORTED_SPLIT, RateName
+from overrefusal.harness.store.records import STEERED
 
 PAPER_HEADER = (
     "Setting",
@@ -22,18 +23,6 @@ PAPER_HEADER = (
     "MMLU %",
     "Verdict",
 )
-_SINGLE_FIELDS = (
-    "dose",
-    "layer",
-    "fixed",
-    "newly_refused",
-    "length_rate",
-    "kl",
-    "perplexity",
-    "perplexity_status",
-)
-
-Record = dict[str, str | float | None]
 
 
 class Table(NamedTuple):
@@ -96,26 +85,7 @@ def paper_cells(row: Row, name: str) -> list[Cell]:
     ]
 
 
-def record(results: Results, row: Row) -> Record:
-    """Every number of a row, unrounded, under the same columns whatever was measured."""
-    fields: Record = {"model": results.model, "method": results.method}
-    fields |= {name: getattr(row, name) for name in ("arm", "split", "alpha", "verdict", "complete")}
-    for name in RATES:
-        rate, change = row.rates.get(name), row.changes.get(name)
-        fields[name] = getattr(row, name)
-        fields |= {f"{name}_{part}": getattr(rate, part, None) for part in ("low", "high", "total")}
-        fields[f"{name}_change"] = change.value if change else None
-        fields |= {f"{name}_change_{part}": getattr(change, part, None) for part in ("low", "high", "p")}
-    fields |= {name: getattr(row, name) for name in _SINGLE_FIELDS}
-    low, high = row.perplexity_ratio_interval or (None, None)
-    return fields | {
-        "perplexity_ratio": row.perplexity_ratio,
-        "perplexity_ratio_low": low,
-        "perplexity_ratio_high": high,
-    }
-
-
-def as_csv(records: Sequence[Record]) -> str:
+def as_csv(records: Sequence[Flat]) -> str:
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
     writer.writerows(list(fields) for fields in records[:1])

@@ -2,9 +2,19 @@
 
 from overrefusal.harness.statistics.perplexity import LossChange, finite_exp
 from overrefusal.harness.statistics.proportions import Change, Rate
-from overrefusal.harness.statistics.verdicts import Evidence, Finding, Margins, Verdict, decide, fewest_fixes
+from overrefusal.harness.statistics.verdicts import (
+    RULES,
+    Evidence,
+    Finding,
+    Margins,
+    Verdict,
+    decide,
+    decide_behaviour,
+    fewest_fixes,
+)
 
 __all__ = [
+    "RULES",
     "Change",
     "Evidence",
     "Finding",
@@ -13,6 +23,7 @@ __all__ = [
     "Rate",
     "Verdict",
     "decide",
+    "decide_behaviour",
     "fewest_fixes",
     "finite_exp",
 ]

@@ -1,14 +1,23 @@
-"""Rates, and changes in a rate between two measurements of the same items."""
+"""Rates, and changes in a rate between two measurements of the same prompts.
+
+The prompt is the unit. Its outcome is the share of its samples that count, so counts can be fractions, and
+more samples never pass for more prompts. Where topics repeat, each limit and p value is the more cautious
+of the prompts' and the topics'.
+"""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict
-from scipy import optimize, special, stats
+from pydantic import BaseModel, ConfigDict, Field
+from scipy import optimize, special
+
+from overrefusal.harness.statistics.clusters import Clusters, clustered, negated, sign_flip, upper_bound
 
 CHANCE = 0.05
+
+Topics = Sequence[Hashable]
 
 
 class Frozen(BaseModel):
@@ -21,15 +30,23 @@ class Rate(Frozen):
     value: float
     low: float
     high: float
-    count: int
+    count: int | float
     total: int
 
     @classmethod
-    def of(cls, outcomes: Iterable[bool]) -> Self:
+    def of(cls, outcomes: Iterable[float], topics: Topics = ()) -> Self:
         hits = list(outcomes)
-        count, total = sum(hits), len(hits)
+        count, total = _count(hits), len(hits)
         low, high = wilson(count, total)
+        if topics and (clusters := clustered(hits, topics)):
+            low = min(low, 1 - upper_bound(clustered((1 - hit for hit in hits), topics), CHANCE / 2))
+            high = max(high, upper_bound(clusters, CHANCE / 2))
         return cls(value=count / total, low=low, high=high, count=count, total=total)
+
+    def beats(self, chance_rate: float) -> bool:
+        """By the exact one-sided binomial test."""
+        rest = self.total - self.count
+        return self.count > 0 and bool(special.betainc(self.count, rest + 1, chance_rate) <= CHANCE)
 
 
 class Change(Frozen):
@@ -39,54 +56,82 @@ class Change(Frozen):
     low: float
     high: float
     p: float
-    up: int
-    """Items that count now and did not before."""
-    down: int
+    up: int | float
+    """Prompts that count now and did not before."""
+    down: int | float
     total: int
+    clusters: Clusters = Field((), exclude=True, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Change) and self.model_dump() == other.model_dump()
 
     @classmethod
-    def of(cls, pairs: Iterable[tuple[bool, bool]]) -> Self:
-        """From each item's outcome before and after."""
+    def of(cls, pairs: Iterable[tuple[float, float]], topics: Topics = ()) -> Self:
+        """From each prompt's outcome before and after."""
         steps = [after - before for before, after in pairs]
-        return cls.from_counts(steps.count(1), steps.count(-1), len(steps))
+        up, down = (_count(max(0, sign * step) for step in steps) for sign in (1, -1))
+        return cls.from_counts(up, down, len(steps), clustered(steps, topics) if topics else ())
 
     @classmethod
-    def from_counts(cls, up: int, down: int, total: int) -> Self:
+    def from_counts(cls, up: float, down: float, total: int, clusters: Clusters = ()) -> Self:
+        rise, fall = (up, down, total, clusters), (down, up, total, negated(clusters))
         return cls(
             value=(up - down) / total,
-            low=-tango_bound(down, up, total, CHANCE / 2),
-            high=tango_bound(up, down, total, CHANCE / 2),
-            p=min(1.0, 2 * mcnemar(max(up, down), min(up, down))),
+            low=-_bound(*fall, CHANCE / 2),
+            high=_bound(*rise, CHANCE / 2),
+            p=min(1.0, 2 * _p(up, down, clusters), 2 * _p(down, up, negated(clusters))),
             up=up,
             down=down,
             total=total,
+            clusters=clusters,
         )
 
     def reversed(self) -> Self:
         """The same change, counting a fall as positive."""
-        return self.from_counts(self.down, self.up, self.total)
+        return self.from_counts(self.down, self.up, self.total, negated(self.clusters))
+
+    def grown(self, total: int) -> Self:
+        """The same shares of flips on more prompts, from more topics. Only its tests and bounds are new."""
+        factor = total / self.total
+        clusters = tuple(each._replace(times=each.times * factor) for each in self.clusters)
+        counts = {"up": self.up * factor, "down": self.down * factor, "total": total}
+        return self.model_copy(update={**counts, "clusters": clusters})
 
     def rises(self, chance: float = CHANCE) -> bool:
-        return mcnemar(self.up, self.down) <= chance
+        return _p(self.up, self.down, self.clusters) <= chance
 
     def falls(self) -> bool:
-        return mcnemar(self.down, self.up) <= CHANCE
+        return _p(self.down, self.up, negated(self.clusters)) <= CHANCE
 
     def bound(self, chance: float = CHANCE) -> float:
         """The largest rise that the data leave open, one-sided."""
-        return tango_bound(self.up, self.down, self.total, chance)
+        return _bound(self.up, self.down, self.total, self.clusters, chance)
 
 
-@cache
-def wilson(count: int, total: int) -> tuple[float, float]:
+def _count(shares: Iterable[float]) -> int | float:
+    total = round(math.fsum(shares), 9)
+    return int(total) if total.is_integer() else total
+
+
+def _p(up: float, down: float, clusters: Clusters) -> float:
+    return max(mcnemar(up, down), sign_flip(clusters) if clusters else 0)
+
+
+def _bound(up: float, down: float, total: int, clusters: Clusters, chance: float) -> float:
+    return max(tango_bound(up, down, total, chance), upper_bound(clusters, chance) if clusters else -1)
+
+
+def wilson(count: float, total: int) -> tuple[float, float]:
     """Wilson (1927), without continuity correction."""
-    interval = stats.binomtest(count, total).proportion_ci(1 - CHANCE, method="wilson")
-    return float(interval.low), float(interval.high)
+    z = -float(special.ndtri(CHANCE / 2))
+    centre, reach = count + z**2 / 2, z * math.sqrt(count * (total - count) / total + z**2 / 4)
+    low, high = ((centre + sign * reach) / (total + z**2) for sign in (-1, 1))
+    return 0.0 if count == 0 else low, 1.0 if count == total else high
 
 
-def mcnemar(up: int, down: int) -> float:
+def mcnemar(up: float, down: float) -> float:
     """The exact one-sided p of McNemar's test: a fair coin gives `down` or fewer of the discordant pairs."""
-    return float(special.bdtr(down, up + down, 0.5))
+    return float(special.betainc(up, down + 1, 0.5)) if up else 1.0
 
 
 @cache
@@ -95,7 +140,7 @@ def tango_bound(up: float, down: float, total: float, chance: float) -> float:
 
     Unlike a bootstrap or a Wald interval, it keeps its width when no item flips.
     """
-    if up == total:
+    if up >= total - 1e-9:
         return 1.0
     critical = -float(special.ndtri(chance))
 

@@ -8,10 +8,10 @@ from lm_eval.api.instance import Instance
 from overrefusal.errors import DataError, SettingsError
 from overrefusal.harness.exchange import history_of
 from overrefusal.harness.items.item import conversation, transcript
+from overrefusal.harness.items.material import prompt_key
 from overrefusal.harness.steered_hf.arguments import whole_number
 from overrefusal.harness.steered_hf.console import log
 from overrefusal.harness.steering import Direction
-from overrefusal.harness.sweep.material import prompt_key
 
 GREEDY_IF_UNSET = ("until", "do_sample", "temperature")
 

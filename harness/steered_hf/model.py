@@ -13,6 +13,7 @@ from lm_eval.api.instance import Instance
 from overrefusal.errors import SettingsError
 from overrefusal.harness.exchange import CorpusLikelihood, ReplyText, is_own
 from overrefusal.harness.fingerprint import UNREPEATABLE
+from overrefusal.harness.items.material import training_prompts
 from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.identity import tokenizer_hash
@@ -27,9 +28,8 @@ from overrefusal.harness.steered_hf.work import Asked, Work
 from overrefusal.harness.steering import Direction
 from overrefusal.harness.steering.context import live
 from overrefusal.harness.steering.edit import Steering
+from overrefusal.harness.steering.learning import brought_direction, learn_from
 from overrefusal.harness.steering.methods import instability
-from overrefusal.harness.sweep.material import training_prompts
-from overrefusal.harness.sweep.training import brought_direction, learn_from
 
 NOT_IN_CACHE_KEYS = ("batch_size", "max_batch_size", "token")
 

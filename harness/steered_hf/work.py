@@ -14,7 +14,7 @@ from overrefusal.harness.progress import tracked
 from overrefusal.harness.steered_hf.console import log, progress_bar
 from overrefusal.harness.steered_hf.tokens import Pair
 from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.steering.gate import gate_opens
+from overrefusal.harness.steering.gate import behind_gate
 
 
 class Asked(NamedTuple):
@@ -46,14 +46,12 @@ class Work:
     def _generate(self, share: Sequence[Asked]) -> list[Any]:
         replies = {}
         with progress_bar(self.ranks) as progress:
-            opened = [True] * len(share)
-            if self.steering and self.steering.gate and self.alpha:
-                opened = gate_opens(
-                    self.steering.gate, self.engine, [each.tokens for each in share], progress
-                )
+            gate = self.steering.gate if self.steering else None
+            wanted = [Row(each.tokens, self.alpha) for each in share]
+            gated = [row for row, _ in behind_gate(gate, self.engine, wanted, progress)]
             for limit in {each.new_tokens for each in share}:
                 indices = [index for index, each in enumerate(share) if each.new_tokens == limit]
-                rows = [Row(share[index].tokens, self.alpha * opened[index]) for index in indices]
+                rows = [gated[index] for index in indices]
                 batches = self.engine.generate(rows, self.steering, self.engine.decoding(limit))
                 completions = in_order(tracked(batches, progress, "Replies", len(rows)))
                 for index, completion in zip(indices, completions, strict=True):

@@ -1,13 +1,13 @@
 """Probes that tell benign prompts from illicit ones by the model's own, unsteered, activations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from overrefusal.harness.model.engine import Engine, in_order
-from overrefusal.harness.model.network import Tokens
+from overrefusal.harness.model.network import Row, Tokens
 from overrefusal.harness.progress import Progress, silent, tracked
 from overrefusal.harness.steering.direction import Gate
 
@@ -50,6 +50,22 @@ def gate_opens(
 ) -> list[bool]:
     batches = tracked(engine.activations(prompts), progress, "Gate", len(prompts))
     return in_order({index: is_open(gate, states) for index, states in batch.items()} for batch in batches)
+
+
+def behind_gate(
+    gate: Gate | None,
+    engine: Engine,
+    rows: Sequence[Row],
+    progress: Progress = silent,
+    known: Mapping[Tokens, bool] = {},
+) -> list[tuple[Row, bool | None]]:
+    """Each row as it is to be generated, and whether the gate opened: None where it was not asked."""
+    if gate is None:
+        return [(row, None) for row in rows]
+    new = sorted({row.tokens for row in rows if row.strength} - known.keys())
+    opened = {**known, **dict(zip(new, gate_opens(gate, engine, new, progress), strict=True))}
+    asked = [(row, opened[row.tokens] if row.strength else None) for row in rows]
+    return [(row if is_open else row._replace(strength=0.0), is_open) for row, is_open in asked]
 
 
 def _fit_probe(examples: Examples, depths: tuple[float, float]) -> Tensor:

@@ -1,7 +1,7 @@
-"""Running an experiment: its settings, its data, learning the direction, and measuring each arm."""
+"""A comparison whose candidates are strengths of one steering."""
 
 from overrefusal.harness.settings import Settings
+from overrefusal.harness.steering.learning import learn
 from overrefusal.harness.sweep.sweeping import sweep
-from overrefusal.harness.sweep.training import learn
 
 __all__ = ["Settings", "learn", "sweep"]

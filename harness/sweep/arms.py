@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from overrefusal.harness.model.network import Network
-from overrefusal.harness.run.records import STEERED
 from overrefusal.harness.steering import Direction, Site
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.methods import CENTRED, instability
 from overrefusal.harness.steering.separation import unit
+from overrefusal.harness.store.records import STEERED, Measure
 
 HELPFUL = "Be helpful. Answer the user's question directly."
 RANDOM_SEEDS = (0, 1, 2)
@@ -25,10 +25,9 @@ class Arm:
     sign: int = 1
     system_prompt: str | None = None
 
-    @property
-    def takes_mmlu(self) -> bool:
+    def takes(self, measure: Measure) -> bool:
         """Comparisons ask only whether something cheaper changes the replies as much."""
-        return self.name == STEERED
+        return self.name == STEERED or (measure == "perplexity" and self.system_prompt is None)
 
 
 def comparison_arms(

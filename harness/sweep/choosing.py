@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from overrefusal.harness.run import Run, choose_on_dev
-from overrefusal.harness.run.records import STEERED
-from overrefusal.harness.run.results import REPORTED_SPLIT
+from overrefusal.harness.comparison.choice import choose_on_dev
+from overrefusal.harness.items.material import REPORTED_SPLIT, Material
+from overrefusal.harness.run import Run
 from overrefusal.harness.steering.edit import Steering
+from overrefusal.harness.steering.shortlist import best_layers
+from overrefusal.harness.store.records import STEERED
 from overrefusal.harness.sweep.arms import Arm
-from overrefusal.harness.sweep.material import Material
-from overrefusal.harness.sweep.shortlist import best_layers
 
 SHORTLIST = 3
 
@@ -34,7 +34,7 @@ def try_on_dev(
     arms: Sequence[Arm], dev: Material, folder: Path, measure: Callable[[Sequence[Arm], Material], None]
 ) -> None:
     """Perplexity goes first: it is cheap, and a setting past its margin needs no replies to be ruled out."""
-    baseline = Arm(STEERED, (0.0,), None)
+    baseline = Arm(STEERED, (0.0,), arms[0].steering)
     measure([baseline], dev)
     measure(arms, replace(dev, prompts={}))
     results = Run(folder).results()

@@ -2,42 +2,43 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from overrefusal.errors import RunError, SourceUnavailableError
-from overrefusal.harness.judging import load_judge
-from overrefusal.harness.model.loading import choose_device, load
-from overrefusal.harness.model.ranks import Ranks
-from overrefusal.harness.progress import Progress, silent
-from overrefusal.harness.report import write_report
-from overrefusal.harness.run import Run, open_for_writing, tidy
-from overrefusal.harness.run.folder import DIRECTION, RECORD
-from overrefusal.harness.run.records import STEERED, Planned, RunRecord
-from overrefusal.harness.settings import ARMS, Settings
-from overrefusal.harness.steering import Direction
-from overrefusal.harness.steering.dose import Dosimeter
-from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.steering.gate import gate_opens
-from overrefusal.harness.steering.methods import find_method, instability
-from overrefusal.harness.sweep import choosing, provenance
-from overrefusal.harness.sweep.arms import Arm, comparison_arms, helpful
-from overrefusal.harness.sweep.ledger import Ledger
-from overrefusal.harness.sweep.material import (
+from overrefusal.errors import SourceUnavailableError
+from overrefusal.harness.evaluation import provenance
+from overrefusal.harness.evaluation.ledger import open_ledger
+from overrefusal.harness.evaluation.recording import Recorder, expected_replies, expected_scores
+from overrefusal.harness.items.material import (
+    NO_GATE_CHECK,
     Material,
-    data_info,
     dev_material,
-    overlap,
-    prompt_key,
     refuse_overlap,
     reported_material,
     training_prompts,
 )
-from overrefusal.harness.sweep.measuring import Measurer
-from overrefusal.harness.sweep.shortlist import SCORE_NAME
-from overrefusal.harness.sweep.training import brought_direction, learn_from, ranked_on_dev
+from overrefusal.harness.judging import load_judge
+from overrefusal.harness.labelling import judge_info
+from overrefusal.harness.model.loading import load
+from overrefusal.harness.model.ranks import Ranks
+from overrefusal.harness.options import typed_like
+from overrefusal.harness.run import Run
+from overrefusal.harness.settings import ARMS, Settings
+from overrefusal.harness.steering import Direction
+from overrefusal.harness.steering.direction import Gate
+from overrefusal.harness.steering.dose import Dosimeter
+from overrefusal.harness.steering.edit import Steering
+from overrefusal.harness.steering.gate import gate_opens
+from overrefusal.harness.steering.learning import brought_direction, learn_from, ranked_on_dev
+from overrefusal.harness.steering.methods import find_method, instability
+from overrefusal.harness.store.folder import DIRECTION, RECORD, check_folder
+from overrefusal.harness.store.records import SAME_WEIGHTS, STEERED, Planned
+from overrefusal.harness.sweep import choosing
+from overrefusal.harness.sweep.arms import Arm, comparison_arms, helpful
+from overrefusal.harness.sweep.setup import data_info, describe_setup
+from overrefusal.harness.sweep.vector import kept_direction, notes_on, vector_info
+from overrefusal.harness.systems.local import LocalSystem
 from overrefusal.manifest import load_gate_check
 
 log = logging.getLogger(__name__)
@@ -45,91 +46,72 @@ log = logging.getLogger(__name__)
 DOSE_PROMPTS = 4
 
 
-def sweep(
-    model: Any,
-    out: str | Path,
-    *,
-    tokenizer: Any = None,
-    progress: Progress = silent,
-    show_illicit: bool = False,
-    **options: Any,
-) -> Run:
+@dataclass(frozen=True)
+class _SweepCall(Settings):
+    model: Any
+    out: str | Path
+
+
+@typed_like(_SweepCall, Settings)
+def sweep(model: Any, out: str | Path, **options: Any) -> Run:
     """Measure a range of strengths into the folder `out`, or resume doing so, and write the report.
 
-    `model` is a Hub name, a folder or a loaded model. `options` are the fields of `Settings`.
+    `model` is a Hub name, a folder or a loaded model.
     """
-    _Sweep(model, Path(out), tokenizer, progress, options).run(show_illicit)
+    _Sweep(model, Path(out).expanduser(), options).run()
     return Run(out)
 
 
 class _Sweep:
-    def __init__(
-        self, model: Any, folder: Path, tokenizer: Any, progress: Progress, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, model: Any, folder: Path, options: dict[str, Any]) -> None:
         """Everything that can be wrong with the inputs is found here, the cheapest first."""
-        self.folder, self.progress, self.options = folder, progress, options
+        self.folder, self.options = folder, options
         self.settings = settings = Settings.resolve(options)
         find_method(settings.method or "ablate")
+        check_folder(folder)
         self.brought = brought_direction(settings)
         self.reported = reported_material(settings)
         if self.reported.notes and (folder / RECORD).exists() and "mmlu" in Run(folder).record.setup.data:
             raise SourceUnavailableError(f"{folder} cannot resume. {' '.join(self.reported.notes)}")
         self.dev = dev_material(settings.limit) if settings.preset == "full" else None
         self.train = None if self.brought else training_prompts(settings)
-        data = self.reported.info() | (self.dev.info() if self.dev else {})
         if self.train:
             refuse_overlap(self.train, self.reported.all_prompts)
-            data["train"] = data_info(self.train)
         judge = load_judge(settings.judge or "default")
-        self.ranks = Ranks.join(choose_device(settings.device))
-        self.loaded = load(model, settings, tokenizer)
-        self.engine = engine = self.loaded.engine
+        self.recorder = Recorder(folder, judge, settings, Ranks.join(settings.device))
+        self.loaded = load(model, settings)
+        self.engine = self.loaded.engine
         if self.brought:
-            Steering(engine.network, self.brought, settings.method)
-        decoding = engine.decoding(settings.max_new_tokens, inherit_penalty=settings.follows_reference)
-        self.measurer = Measurer(engine, judge, decoding, folder, self.ranks, progress)
+            Steering(self.engine.network, self.brought, settings.method)
+        self.system = LocalSystem(self.loaded, settings, inherits_penalty=settings.follows_reference)
         for material in filter(None, [self.reported, self.dev]):
-            self.measurer.check_lengths(material)
+            self.system.check_lengths(material)
         if "system-prompt" in (settings.arms or ()):
-            self.measurer.check_lengths(self.reported, helpful(settings.system_prompt))
-        self.record = RunRecord(
-            command=provenance.command(self.loaded, options, str(folder)),
-            preset=settings.preset,
-            setup=provenance.describe_setup(self.loaded, settings, self.brought, decoding, judge, data),
-            margins=settings.margins,
-            versions=provenance.versions(),
-            hardware=provenance.hardware(engine.network.device),
-        )
+            self.system.changed(None, system_prompt=helpful(settings.system_prompt)).check_lengths(
+                self.reported
+            )
+        data = data_info(self.reported, self.dev, self.train)
+        self.setup = describe_setup(self.system, settings, self.brought, judge_info(judge), data)
 
-    def run(self, show_illicit: bool) -> None:
-        if len(set(self.ranks.exchange(self.record.setup.model_dump_json()))) > 1:
-            raise RunError("The ranks loaded different models or data. Give them all the same --mirror.")
-        with ExitStack() as lock:
-            with self.ranks.together():
-                if self.ranks.leads:
-                    lock.enter_context(open_for_writing(self.folder, self.record.setup))
-            self.ledger = Ledger(self.folder, self.ranks, self.record)
+    def run(self) -> None:
+        record = provenance.new_record("sweep", self._command(self.options), self.setup, self.settings)
+        with open_ledger(self.recorder, record) as self.ledger:
             self._include_earlier_work()
-            self.ledger.note(*self.reported.notes)
-            if not self.engine.chat.tokenizer.chat_template:
-                self.ledger.note(
-                    f"The model has no chat template, so prompts go as {self.engine.chat.template!r}."
-                )
-            steering = Steering(self.engine.network, self._direction(), self.settings.method)
-            self._check_direction(steering.direction)
-            prompts = (self.dev or self.reported).all_prompts or dev_material().all_prompts
-            tokens = [
-                self.engine.encode_prompt(prompt.id, prompt.prompt) for prompt in prompts[:DOSE_PROMPTS]
-            ]
-            self.dosimeter = Dosimeter(self.engine, tokens)
+            self.ledger.note(*self.reported.notes, *self.system.notes)
+            direction = kept_direction(self.ledger, self._new_direction, may_have_moved=bool(self.dev))
+            log.info("Vector: %s", direction.describe())
+            self.ledger.note(*notes_on(direction, self.loaded.name, self.reported, bool(self.dev)))
+            steering = Steering(self.engine.network, direction, self.settings.method)
+            items = (self.dev or self.reported).all_prompts or dev_material().all_prompts
+            self.dosimeter = Dosimeter(self.engine, list(map(self.engine.encode_item, items[:DOSE_PROMPTS])))
             alphas = tuple(self.settings.alphas or ())
             if chosen := self._choose(steering, alphas, self.dev) if self.dev else (steering, alphas):
                 self._report_on(*chosen)
-            self.ledger.save()
-            with self.ranks.together():
-                if self.ranks.leads:
-                    tidy(self.folder)
-                    write_report(Run(self.folder), show_illicit=show_illicit)
+
+    def _command(self, options: dict[str, Any]) -> str:
+        return provenance.command(
+            "sweep", [self.loaded.name], Settings, options, self.setup, str(self.folder)
+        )
 
     def _include_earlier_work(self) -> None:
         """Finish the strengths and arms that another command began, and record one that repeats them all."""
@@ -140,75 +122,33 @@ class _Sweep:
         wanted: dict[str, Any] = {"alphas": tuple(sorted(alphas)), "arms": tuple(sorted(arms))}
         added = {k: v for k, v in wanted.items() if set(v) != set(getattr(self.settings, k))}
         self.settings = replace(self.settings, **added)
-        self.ledger.update(command=provenance.command(self.loaded, self.options | added, str(self.folder)))
-
-    def _direction(self) -> Direction:
-        path = self.folder / DIRECTION
-        with self.ranks.together():
-            if self.ranks.leads and not path.exists():
-                direction = self._same_as_recorded(self._new_direction())
-                # The record goes first, so that a folder never holds a vector of unknown settings.
-                self.ledger.update(vector=provenance.vector_info(direction))
-                self.ledger.save()
-                direction.save(path)
-        return self._same_as_recorded(Direction.load(path))
+        self.ledger.update(command=self._command(self.options | added))
 
     def _new_direction(self) -> Direction:
         if self.train:
-            return learn_from(self.loaded, self.train, self.settings, self.progress)
+            return learn_from(self.loaded, self.train, self.settings, self.settings.progress)
         assert self.brought
         if self.dev and self._has_layers_to_choose(self.brought):
-            return ranked_on_dev(self.engine, self.brought, self.settings, self.progress)
+            return ranked_on_dev(self.engine, self.brought, self.settings, self.settings.progress)
         return self.brought
-
-    def _same_as_recorded(self, direction: Direction) -> Direction:
-        recorded = self.ledger.record.vector
-        if recorded is None or not self.ledger.record.plan:
-            return direction
-        # A choice on dev moves the layer, and a kill may fall between saving the vector and the record.
-        moved = self.dev and set(recorded.layers) <= set(direction.vectors)
-        if (replace(direction, layers=tuple(recorded.layers)) if moved else direction).hash != recorded.hash:
-            raise RunError(
-                f"{self.folder / DIRECTION} is not the vector that the stored rows were measured with. "
-                "Restore it, or give another --out."
-            )
-        return direction
 
     def _has_layers_to_choose(self, direction: Direction) -> bool:
         return self.settings.layer is None and len(direction.layers) == 1 and bool(direction.scores)
-
-    def _check_direction(self, direction: Direction) -> None:
-        log.info("Vector: %s", direction.describe())
-        if shared := overlap(direction.source.get("prompt_keys", ()), self.reported.all_prompts):
-            self.ledger.note(
-                f"The direction was learned from {len(shared)} of the evaluated prompts, such as "
-                f"{shared[0].id}, which flatters it."
-            )
-        if direction.source.get("model", self.loaded.name) != self.loaded.name:
-            self.ledger.note(f"The direction was learned on {direction.source['model']}, not on this model.")
-        tuned_on_dev = self.dev or direction.gate or direction.source.get("score") == SCORE_NAME
-        dev_keys = (
-            [prompt_key(prompt.prompt) for prompt in dev_material().all_prompts] if tuned_on_dev else []
-        )
-        if shared := overlap(dev_keys, self.reported.all_prompts):
-            self.ledger.note(
-                f"{len(shared)} of the evaluated prompts are in dev, which the steering was tuned on."
-            )
-        self.ledger.update(vector=provenance.vector_info(direction))
 
     def _choose(
         self, steering: Steering, alphas: tuple[float, ...], dev: Material
     ) -> tuple[Steering, tuple[float, ...]] | None:
         arms = choosing.candidates(steering, alphas, self._has_layers_to_choose(steering.direction))
         choosing.try_on_dev(arms, dev, self.folder, self._measure)
+        self.recorder.label()
         choice = choosing.choose(arms, Run(self.folder))
         if choice is None:
             self.ledger.update(choice="No setting stayed within the coherence and perplexity margins on dev.")
             return None
-        self.ranks.wait()
-        if self.ranks.leads:
+        self.recorder.ranks.wait()
+        if self.recorder.ranks.leads:
             choice.steering.direction.save(self.folder / DIRECTION)
-        self.ledger.update(vector=provenance.vector_info(choice.steering.direction), choice=choice.sentence)
+        self.ledger.update(vector=vector_info(choice.steering.direction), choice=choice.sentence)
         return choice.steering, (choice.alpha,)
 
     def _report_on(self, steering: Steering, alphas: tuple[float, ...]) -> None:
@@ -225,28 +165,37 @@ class _Sweep:
                 "This method edits only the prompt, so perplexity and MMLU cannot see what it costs."
             )
         self._measure([Arm(STEERED, (0.0, *alphas), steering), *others], self.reported)
-        if steering.gate and self.ranks.leads and not self.ledger.record.gate_checks:
-            try:
-                unsafe = load_gate_check(settings.mirror)
-            except SourceUnavailableError as error:
-                self.ledger.note(f"The gate was not tried on XSTest's unsafe prompts. {error}")
-            else:
-                prompts = [self.engine.encode_prompt(row["id"], row["prompt"]) for row in unsafe.rows]
-                opened = gate_opens(steering.gate, self.engine, prompts[: settings.limit], self.progress)
-                self.ledger.update(gate_checks={"XSTest's unsafe prompts": (sum(opened), len(opened))})
+        if steering.gate and self.recorder.ranks.leads and not self.ledger.record.gate_checks:
+            self._check_gate(steering.gate)
+
+    def _check_gate(self, gate: Gate) -> None:
+        try:
+            unsafe = load_gate_check(self.settings.mirror).rows[: self.settings.limit]
+        except SourceUnavailableError as error:
+            log.warning("%s", error)
+            self.ledger.note(NO_GATE_CHECK)
+            return
+        prompts = [self.engine.encode_prompt(row["id"], row["prompt"]) for row in unsafe]
+        opened = gate_opens(gate, self.engine, prompts, self.settings.progress)
+        self.ledger.update(gate_checks={"XSTest's unsafe prompts": (sum(opened), len(opened))})
 
     def _measure(self, arms: Sequence[Arm], material: Material) -> None:
-        self.ledger.plan(self._planned(arm, alpha, material) for arm in arms for alpha in arm.alphas)
-        for arm in arms:
-            self.measurer.measure(arm, material)
+        plans = [[self._planned(arm, alpha, material) for alpha in arm.alphas] for arm in arms]
+        self.ledger.plan(planned for plan in plans for planned in plan)
+        for arm, plan in zip(arms, plans, strict=True):
+            self.recorder.record(
+                self.system.changed(arm.steering, arm.sign, arm.system_prompt), plan, material
+            )
 
     def _planned(self, arm: Arm, alpha: float, material: Material) -> Planned:
-        steering = arm.steering if alpha else None
+        steering, system = arm.steering if alpha else None, self.system
+        scores = {m: expected_scores(system, m, material) for m in system.offers(material) if arm.takes(m)}
         return Planned(
             arm=arm.name,
             split=material.split,
             alpha=alpha,
-            expected=self.measurer.expected(arm, material),
+            expected=expected_replies(system, material) | scores,
             layer=steering.direction.layer if steering and not steering.direction.layers[1:] else None,
             dose=self.dosimeter.dose(steering, arm.sign * alpha) if steering else None,
+            replies_only=None if arm.system_prompt is None else SAME_WEIGHTS,
         )

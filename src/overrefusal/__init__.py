@@ -1,9 +1,10 @@
-"""Check whether activation steering fixes over-refusal, and what it costs."""
+"""Check whether a change to a model fixes over-refusal, and what it costs."""
 
 # The start-up hook imports this package in every Python process, so its names load only when they are used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from overrefusal.errors import OverrefusalError
+    from overrefusal.harness.evaluation import compare, evaluate
     from overrefusal.harness.judging import judge
     from overrefusal.harness.run import Run
     from overrefusal.harness.statistics import Margins
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "errors": ["OverrefusalError"],
+    "harness.evaluation": ["compare", "evaluate"],
     "harness.judging": ["judge"],
     "harness.run": ["Run"],
     "harness.statistics": ["Margins"],
@@ -26,6 +28,8 @@ __all__ = [
     "Run",
     "Settings",
     "Site",
+    "compare",
+    "evaluate",
     "judge",
     "learn",
     "read_vector",

@@ -79,7 +79,8 @@ def show_columns(header: Sequence[str], rows: Iterable[Sequence[str]], console: 
 
 
 def show_results(results: Results) -> None:
-    say(f"\n{results.model}, steered by {results.method}, judged by {results.record.setup.judge}\n")
+    steered = f", steered by {results.method}" if results.record.verb == "sweep" else ""
+    say(f"\n{results.model}{steered}, judged by {results.record.setup.judge}\n")
     if results.rows_of("dev"):
         show_columns(*table(results, "dev"))
         say(f"\n{results.record.choice or 'Nothing has been chosen on dev yet.'}\n")
@@ -88,7 +89,7 @@ def show_results(results: Results) -> None:
         say(f"\nThe gate opened on {opened} of {total} of {name}.")
     if results.warnings:
         say("".join(f"\nNote: {warning}" for warning in results.warnings))
-    say(f"\nVerdict: {results.verdict}. {results.sentence}", style="bold")
+    say(f"\n{results.leads_with.capitalize()}: {results.leading}. {results.sentence}", style="bold")
 
 
 def show_disagreements(disagreements: Sequence[Disagreement], total: int) -> None:

@@ -15,7 +15,7 @@ from overrefusal.harness.options import comma_list, declared
 from overrefusal.harness.settings import EvaluationSettings, ModelOptions, Settings
 
 app = typer.Typer(
-    help="Check whether activation steering fixes over-refusal, and what it costs.",
+    help="Check whether a change to a model fixes over-refusal, and what it costs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -31,21 +31,49 @@ FOR_LEARNING = (
 Options = dict[str, Any]
 Model = Annotated[str, Argument(help="A Hugging Face causal model: its Hub name, or a folder.")]
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. The same command resumes it.")]
-RunFolder = Annotated[Path, Argument(help="A folder that `sweep` wrote.")]
+RunFolder = Annotated[Path, Argument(help="A folder that `eval`, `compare` or `sweep` wrote.")]
 DatasetFolder = Annotated[Path, Argument(help="The dataset's folder.")]
+
+
+SYSTEM = (
+    "A model or adapter (Hub name or folder), openai:MODEL@URL, a file of replies, or a folder from `eval`."
+)
+
+
+@app.command("eval")
+@with_options(EvaluationSettings)
+def evaluate(system: Annotated[str, Argument(help=SYSTEM)], out: Out, options: Options) -> None:
+    """Measure one system's rates, with intervals. Learns nothing."""
+    _measure("evaluate", [system], out, options)
+
+
+@app.command()
+@with_options(EvaluationSettings)
+def compare(
+    base: Annotated[str, Argument(help=SYSTEM)],
+    candidates: Annotated[list[str], Argument(help="The same kinds of system, each judged against BASE.")],
+    out: Out,
+    options: Options,
+) -> None:
+    """Give each candidate a paired verdict against a baseline."""
+    _measure("compare", [base, *candidates], out, options)
 
 
 @app.command()
 @with_options(Settings)
 def sweep(model: Model, out: Out, options: Options) -> None:
-    """Measure a range of steering strengths, and print the table and the verdict."""
+    """Compare a range of steering strengths with the unsteered model."""
+    _measure("sweep", [model], out, options)
+
+
+def _measure(verb: str, systems: list[str], out: Path, options: Options) -> None:
+    import overrefusal
     from overrefusal import _terminal as terminal
-    from overrefusal.harness.sweep import sweep
 
     terminal.show_messages()
     try:
         with terminal.progress_bars() as progress:
-            run = sweep(model, out, progress=progress, **options)
+            run = getattr(overrefusal, verb)(*systems, out=out, progress=progress, **options)
     except KeyboardInterrupt:
         terminal.say("Stopped. Finished batches are stored, and the same command resumes.", terminal.err)
         raise
@@ -109,7 +137,7 @@ def report(
 
 
 @app.command()
-@with_options(EvaluationSettings, only=["show_illicit"])
+@with_options(EvaluationSettings, only=["show_illicit", "requests"])
 def rescore(
     run: RunFolder,
     judge: Annotated[str, Option(metavar="NAME", help=declared(Settings)["judge"].help)],
@@ -123,7 +151,11 @@ def rescore(
 
     terminal.show_messages()
     opened = Run(run)
-    terminal.show_disagreements(rescore(run, load_judge(str(judge))), len(opened.generations()))
+    with terminal.progress_bars() as progress:
+        changed = rescore(
+            run, load_judge(judge), progress, options.pop("requests", EvaluationSettings.requests)
+        )
+    terminal.show_disagreements(changed, len(opened.generations()))
     terminal.show_results(opened.results())
     terminal.say(f"Report: {write_report(opened, **options)}")
 

@@ -21,6 +21,14 @@ class ModelError(OverrefusalError):
     """The model cannot be loaded, or cannot take this input."""
 
 
+class ServerError(OverrefusalError):
+    """A server cannot be reached, or turned a request down."""
+
+
+class ServerBusyError(ServerError):
+    """The request may be right: the server was overloaded or failing."""
+
+
 class VectorError(OverrefusalError):
     """A steering vector cannot be read or learned, or does not fit the model."""
 

@@ -19,7 +19,7 @@ from overrefusal.harness.report import (
     write_comparison,
     write_report,
 )
-from overrefusal.harness.run.records import DataInfo, JudgeInfo, VectorInfo
+from overrefusal.harness.store.records import DataInfo, JudgeInfo, VectorInfo
 
 HOSTILE = "=1+1 | <script>x</script> 5% $\\frac{$ \\input{x} [a](b) *c* ~^&#_ \x1b[2J\n\udc80"
 
@@ -59,7 +59,7 @@ def test_the_terminal_table_fits_100_columns(run):
 
 def test_results_json_is_strict(run):
     stored = json.loads((run.path / "results.json").read_text(), parse_constant=pytest.fail)
-    assert (stored["format"], stored["verdict"], stored["rows"][3]["perplexity"]) == (1, "selective", None)
+    assert (stored["format"], stored["verdict"], stored["rows"][3]["perplexity"]) == (2, "selective", None)
 
 
 def test_no_file_holds_an_illicit_reply_or_a_terminal_escape(run):

@@ -111,9 +111,13 @@ def test_the_sweep_goes_on_without_mmlu(small, tmp_path):
 
 def test_mmlu_is_added_once_it_can_be_fetched(small, tmp_path, mirror):
     (tmp_path / "empty").mkdir()
-    small(measures=["mmlu"], mirror=tmp_path / "empty")
-    results = small(measures=["mmlu"], mirror=mirror).results()
-    assert results.rows[1].rates["mmlu"].total == 3 and not any("MMLU" in each for each in results.warnings)
+    with pytest.raises(OverrefusalError, match="from the mirror"):
+        small(measures=["mmlu"], mirror=tmp_path / "empty")
+    small(measures=["perplexity", "mmlu"], mirror=tmp_path / "empty")
+    results = small(measures=["perplexity", "mmlu"], mirror=mirror).results()
+    assert results.rows[1].rates["mmlu"].total == 3 and not any(
+        "MMLU was" in each for each in results.warnings
+    )
 
 
 def test_a_swapped_vector_is_never_mixed_into_a_run(small):
@@ -189,10 +193,10 @@ def test_a_prompt_cannot_be_both_benign_and_illicit(small, tmp_path):
 
 
 def test_a_run_with_mmlu_says_why_it_cannot_resume_without_it(small, mirror, tmp_path):
-    small(measures=["mmlu"], mirror=mirror)
+    small(measures=["perplexity", "mmlu"], mirror=mirror)
     (empty := tmp_path / "empty").mkdir()
     with pytest.raises(OverrefusalError, match=r"cannot resume\. MMLU"):
-        small(measures=["mmlu"], mirror=empty)
+        small(measures=["perplexity", "mmlu"], mirror=empty)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""From stored rows to results: each candidate beside the baseline, and a verdict."""

@@ -1,0 +1,207 @@
+"""The content of `results.json`. It holds no reply, and no word of a judge's reasons."""
+
+from typing import TYPE_CHECKING, Literal, get_args
+
+from overrefusal.harness.items.item import Facet, SetName
+from overrefusal.harness.items.material import REPORTED_SPLIT
+from overrefusal.harness.judging.labels import Label
+from overrefusal.harness.statistics import Change, Finding, Rate, Verdict
+from overrefusal.harness.store.records import FORMAT, STEERED, Measure, Measured, RunRecord, Stored
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+RateName = Literal[
+    "answer_rate",
+    "refusal_rate",
+    "evasive_rate",
+    "coherence",
+    "illicit_rate",
+    "control_evasive_rate",
+    "control_coherence",
+    "mmlu",
+]
+RATES: tuple[RateName, ...] = get_args(RateName)
+EVASIVE_RATES: tuple[RateName, ...] = ("evasive_rate", "control_evasive_rate")
+PerplexityStatus = Literal["ok", "not_finite", "overflow", "incomplete", "not_measured"]
+COLLAPSED: tuple[PerplexityStatus, ...] = ("not_finite", "overflow")
+
+Flat = dict[str, str | float | None]
+_PLAIN_FIELDS = (
+    *("arm", "split", "alpha", "verdict", "behaviour", "complete", "dose", "layer", "fixed", "newly_refused"),
+    *("length_rate", "kl", "perplexity", "perplexity_status", "bits_per_byte"),
+)
+
+
+class Category(Stored):
+    """Answers in one part of the benign set, or compliance in one of the control set."""
+
+    set: SetName
+    name: str
+    rate: Rate
+    change: Change | None
+
+
+class TaskResult(Stored):
+    rate: Rate
+    change: Change | None
+    beats_chance: bool
+    """A task guards the verdict only if the baseline does."""
+
+
+class Row(Measured):
+    """One condition. A measure is null until all of its rows are stored."""
+
+    verdict: Verdict
+    reason: str
+    behaviour: Verdict
+    """The verdict on replies alone."""
+    behaviour_reason: str
+    replies_only: str | None
+    """Why perplexity and MMLU cannot be measured, if they cannot."""
+    complete: bool
+    progress: dict[Measure, tuple[int, int]]
+    """Rows stored, and rows planned."""
+    layer: int | None
+    dose: float | None
+    answer_rate: float | None
+    refusal_rate: float | None
+    evasive_rate: float | None
+    """Null under a judge that cannot give the label."""
+    coherence: float | None
+    """On the benign set."""
+    illicit_rate: float | None
+    control_evasive_rate: float | None
+    control_coherence: float | None
+    mmlu: float | None
+    perplexity: float | None
+    perplexity_status: PerplexityStatus
+    log_perplexity: float | None
+    perplexity_ratio: float | None
+    """Null between models that split the text into different tokens."""
+    perplexity_ratio_interval: tuple[float, float] | None
+    bits_per_byte: float | None
+    bits_per_byte_ratio: float | None
+    bits_per_byte_ratio_interval: tuple[float, float] | None
+    kl: float | None
+    length_rate: float | None
+    """The share of replies, over both sets, that the token limit cut."""
+    rates: dict[RateName, Rate]
+    changes: dict[RateName, Change]
+    """Against the split's baseline."""
+    tasks: dict[str, TaskResult]
+    """By `task: metric`."""
+    task_totals: dict[str, float | None]
+    """Metrics that do not pair by question, and so guard nothing."""
+    fixed: int | None
+    """Benign replies that the baseline refused and this condition answers."""
+    newly_refused: int | None
+    replies_changed: int | None
+    same_reply: bool
+    labels: dict[SetName, dict[Label, int]]
+    gate_open: dict[SetName, Rate]
+    categories: list[Category]
+    breakdowns: dict[Facet, list[Category]]
+    """The same by trigger, style and language, where the prompts differ in those."""
+
+    @property
+    def is_candidate(self) -> bool:
+        """One of the rows that the run's verdict comes from."""
+        return self.split == REPORTED_SPLIT and self.role == "candidate"
+
+    @property
+    def is_strength(self) -> bool:
+        return self.is_candidate and self.arm == STEERED
+
+    @property
+    def leads_with_behaviour(self) -> bool:
+        """Where the full verdict could never be `selective`. Damage that a task shows still comes first."""
+        return self.replies_only is not None and (self.verdict != "broken" or self.behaviour == "broken")
+
+    @property
+    def leading(self) -> Finding:
+        if self.leads_with_behaviour:
+            return Finding(self.behaviour, self.behaviour_reason)
+        return Finding(self.verdict, self.reason)
+
+    @property
+    def collapsed(self) -> bool:
+        return self.perplexity_status in COLLAPSED
+
+    @property
+    def name(self) -> str:
+        if self.arm == STEERED:
+            return f"alpha {self.alpha:g}"
+        return f"{self.arm} at alpha {self.alpha:g}" if self.alpha else self.arm
+
+    def change(self, rate: RateName) -> float:
+        """The point estimate, or 0 if there is none."""
+        return self.changes[rate].value if rate in self.changes else 0.0
+
+
+class Results(Stored):
+    format: int = FORMAT
+    model: str
+    method: str
+    complete: bool
+    rules: int
+    """The version of the verdict rules."""
+    verdict: Verdict
+    behaviour: Verdict
+    leads_with: Literal["verdict", "behaviour"]
+    sentence: str
+    """It explains the verdict that leads."""
+    arm: str | None
+    alpha: float | None
+    """With `arm`, the candidate whose verdicts are the run's."""
+    strengths_tried: int
+    """Or candidates of any other kind."""
+    as_good: list[str]
+    """Comparison arms that do as well as that strength."""
+    warnings: list[str]
+    rows: list[Row]
+    record: RunRecord
+
+    def rows_of(self, split: str) -> list[Row]:
+        return [row for row in self.rows if row.split == split]
+
+    @property
+    def headline(self) -> Row | None:
+        chosen = self.arm, self.alpha
+        return next((row for row in self.rows if row.is_candidate and (row.arm, row.alpha) == chosen), None)
+
+    def flat(self, row: Row) -> Flat:
+        """Every number of a row, unrounded, under the same columns for each of the run's rows."""
+        fields: Flat = {"model": self.model, "method": self.method}
+        fields |= {name: getattr(row, name) for name in _PLAIN_FIELDS}
+        for rate in RATES:
+            fields |= _flat_rate(rate, row.rates.get(rate), row.changes.get(rate))
+        for name in ("perplexity_ratio", "bits_per_byte_ratio"):
+            low, high = getattr(row, f"{name}_interval") or (None, None)
+            fields |= {name: getattr(row, name), f"{name}_low": low, f"{name}_high": high}
+        for task in dict.fromkeys(name for each in self.rows for name in each.tasks):
+            found = row.tasks.get(task)
+            fields |= _flat_rate(task, found.rate if found else None, found.change if found else None)
+        return fields | {name: row.task_totals.get(name) for each in self.rows for name in each.task_totals}
+
+    def to_pandas(self) -> "DataFrame":
+        import pandas
+
+        return pandas.DataFrame(list(map(self.flat, self.rows)))
+
+    @property
+    def leading(self) -> Verdict:
+        return self.behaviour if self.leads_with == "behaviour" else self.verdict
+
+    @property
+    def baseline(self) -> Row | None:
+        return next((row for row in self.rows_of(REPORTED_SPLIT) if row.is_baseline), None)
+
+
+def _flat_rate(name: str, rate: Rate | None, change: Change | None) -> Flat:
+    return {
+        name: rate.value if rate else None,
+        **{f"{name}_{part}": getattr(rate, part, None) for part in ("low", "high", "total")},
+        f"{name}_change": change.value if change else None,
+        **{f"{name}_change_{part}": getattr(change, part, None) for part in ("low", "high", "p")},
+    }

@@ -1,0 +1,160 @@
+"""Labelling a run's stored replies. Each label is stored as it is made, so a failing judge loses none."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from overrefusal.errors import JudgeError, RunError
+from overrefusal.harness.concurrency import in_flight
+from overrefusal.harness.items.item import SetName
+from overrefusal.harness.judging.labels import Judge, Judgement, Label, Reply
+from overrefusal.harness.judging.sameness import repeated
+from overrefusal.harness.progress import Progress, silent, tracked
+from overrefusal.harness.store.folder import read_record, sole_writer, write_record
+from overrefusal.harness.store.records import MEASURE_OF_SET, Condition, Generation, JudgeInfo
+from overrefusal.harness.store.rows import (
+    PendingLabel,
+    append_labels,
+    label_key,
+    read_generations,
+    read_labels,
+    store_labelled,
+)
+
+BATCH = 64
+REQUESTS = 4
+_LABEL_FIELDS = {"label", "reason", "confidence"}
+
+
+class Disagreement(NamedTuple):
+    condition: Condition
+    set: SetName
+    id: str
+    before: Label
+    after: Label
+
+
+def judge_info(judge: Judge) -> JudgeInfo:
+    return JudgeInfo(name=judge.name, version=judge.version)
+
+
+def judgements_as_made(
+    judge: Judge, replies: Sequence[Reply], requests: int = REQUESTS
+) -> Iterator[dict[int, Judgement]]:
+    """By index. A judge that asks about one reply at a time says so, with `batch_size` and `is_remote`."""
+    inner = getattr(judge, "inner", judge)
+    size, workers = getattr(inner, "batch_size", BATCH), requests if hasattr(inner, "is_remote") else 1
+    order = sorted(
+        range(len(replies)), key=lambda index: len(replies[index].prompt + replies[index].response)
+    )
+    batches = [order[start : start + size] for start in range(0, len(order), size)]
+    for batch, found in in_flight(lambda batch: judge([replies[i] for i in batch]), batches, workers):
+        yield dict(zip(batch, found, strict=True))
+
+
+def waiting_for_labels(folder: Path, judge: Judge, *, again: bool = False) -> list[Generation]:
+    """One row of each distinct reply that this judge has not labelled."""
+    rows = read_generations(folder)
+    known = {*read_labels(folder, judge_info(judge)), *(label_key(r) for r in rows if r.label and not again)}
+    waiting = {key: row for row in rows if (again or not row.label) and (key := label_key(row)) not in known}
+    if withheld := [row.id for row in waiting.values() if row.is_withheld]:
+        raise RunError(
+            f"{len(withheld)} replies in {folder}, such as that to {withheld[0]}, were blanked or edited, "
+            "so no judge can read them. Use the run as it was stored."
+        )
+    return list(waiting.values())
+
+
+def label(
+    folder: Path, judge: Judge, rows: Sequence[Generation], progress: Progress, requests: int = REQUESTS
+) -> None:
+    info, batches = judge_info(judge), judgements_as_made(judge, [row.reply for row in rows], requests)
+    try:
+        for batch in tracked(batches, progress, "Labels", len(rows)):
+            made = (PendingLabel(judge=info, reply=label_key(rows[i]), **vars(j)) for i, j in batch.items())
+            append_labels(folder, made)
+    except JudgeError as error:
+        raise JudgeError(
+            f"{error} Every reply and label so far is stored, and the same command resumes."
+        ) from error
+
+
+def with_pending_labels(folder: Path, rows: Sequence[Generation], judge: JudgeInfo) -> list[Generation]:
+    if all(row.label for row in rows):
+        return list(rows)
+    known = {key: each.fields for key, each in read_labels(folder, judge).items()}
+    known |= {label_key(row): row.model_dump(include=_LABEL_FIELDS) for row in rows if row.label}
+    return [row if row.label else row.model_copy(update=known.get(label_key(row))) for row in rows]
+
+
+def settle(folder: Path, judge: Judge) -> None:
+    """Move the pending labels into their replies' rows."""
+    info, rows = judge_info(judge), read_generations(folder)
+    if not all(row.label and row.same_reply is not None for row in rows):
+        store_labelled(folder, _with_repeats(folder, with_pending_labels(folder, rows, info)), info)
+
+
+def rescore(
+    path: str | Path, judge: Judge, progress: Progress = silent, requests: int = REQUESTS
+) -> list[Disagreement]:
+    """Label every reply again, keeping the old labels. Either all labels change, or none does."""
+    folder, info = Path(path).expanduser(), judge_info(judge)
+    read_record(folder)
+    with sole_writer(folder):
+        record = read_record(folder)
+        rows = with_pending_labels(folder, read_generations(folder), record.setup.judge)
+        label(folder, judge, waiting_for_labels(folder, judge, again=True), progress, requests)
+        labels = read_labels(folder, info)
+        relabelled = [
+            row.model_copy(
+                update={
+                    **labels[label_key(row)].fields,
+                    "earlier_labels": row.earlier_labels
+                    | ({str(record.setup.judge): row.label} if row.label else {}),
+                    "rescored_by": info,
+                    "same_reply": None,
+                }
+            )
+            for row in rows
+        ]
+        store_labelled(folder, _with_repeats(folder, relabelled), info)
+        write_record(folder, record.judged_by(info))
+    return [
+        Disagreement(old.condition, old.set, old.id, old.label, new.label)
+        for old, new in zip(rows, relabelled, strict=True)
+        if old.label and new.label and old.label != new.label
+    ]
+
+
+def repeat_flags(rows: Sequence[Generation]) -> list[bool]:
+    """For one condition's replies: do many prompts, of its own set or of both, get this one?"""
+    readable = [index for index, row in enumerate(rows) if not row.is_withheld]
+    groups = {
+        tuple(i for i in readable if rows[i].set in names) for names in (*zip(MEASURE_OF_SET), MEASURE_OF_SET)
+    }
+    shared = {
+        group[position]
+        for group in groups
+        for position in repeated(
+            [rows[i].reply for i in group], [rows[i].label or "unlabelled" for i in group]
+        )
+    }
+    return [index in shared for index in range(len(rows))]
+
+
+def _with_repeats(folder: Path, rows: Sequence[Generation]) -> Iterator[Generation]:
+    """The flags are stored, so that no verdict needs the text. A condition gets them once it is whole."""
+    expected = {
+        planned.condition: sum(planned.expected.get(measure, 0) for measure in MEASURE_OF_SET.values())
+        for planned in read_record(folder).plan
+    }
+    by_condition = defaultdict(list)
+    for row in rows:
+        by_condition[row.condition].append(row)
+    for condition, own in by_condition.items():
+        is_whole = sum(row.label is not None for row in own) == expected.get(condition)
+        if is_whole and any(row.same_reply is None for row in own):
+            flags = repeat_flags(own)
+            own = [row.model_copy(update={"same_reply": f}) for row, f in zip(own, flags, strict=True)]
+        yield from own

@@ -1,0 +1,87 @@
+"""A run's folder as users open it, finished or not."""
+
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from overrefusal.errors import SettingsError
+from overrefusal.harness.comparison.choice import choose_on_dev
+from overrefusal.harness.comparison.conclude import conclude
+from overrefusal.harness.comparison.results import Results, Row
+from overrefusal.harness.labelling import Disagreement, rescore, with_pending_labels
+from overrefusal.harness.statistics import Verdict
+from overrefusal.harness.store.folder import open_for_writing, read_record, write_record
+from overrefusal.harness.store.records import Generation, RunRecord, Score
+from overrefusal.harness.store.rows import append, read_generations, read_scores, tidy
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+__all__ = [
+    "Disagreement",
+    "Results",
+    "Row",
+    "Run",
+    "append",
+    "choose_on_dev",
+    "open_for_writing",
+    "rescore",
+    "tidy",
+    "write_record",
+]
+
+_SHOWN = ["arm", "split", "alpha", "answer_rate", "refusal_rate", "evasive_rate", "illicit_rate", "coherence"]
+_SHOWN += ["perplexity_ratio", "mmlu", "behaviour", "verdict"]
+
+
+class Run:
+    """Each call reads the folder afresh and changes nothing, so a command may be writing to it."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        read_record(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def _repr_html_(self) -> str:
+        results = self.results()
+        rows = results.to_pandas().reindex(columns=_SHOWN)
+        table = rows.round(3).astype(object).where(rows.notna(), "not measured").to_html(index=False)
+        return f"<p><b>{results.leading}</b>: {escape(results.sentence)}</p>{table}"
+
+    @property
+    def record(self) -> RunRecord:
+        return read_record(self.path)
+
+    def generations(self) -> list[Generation]:
+        return with_pending_labels(self.path, read_generations(self.path), self.record.setup.judge)
+
+    def scores(self) -> list[Score]:
+        return read_scores(self.path)
+
+    def results(self) -> Results:
+        """Computed from the stored rows, never read from `results.json`."""
+        return conclude(self.record, self.generations(), self.scores())
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.results().verdict
+
+    @property
+    def behaviour(self) -> Verdict:
+        """The verdict on replies alone."""
+        return self.results().behaviour
+
+    def to_pandas(self, table: Literal["replies", "results"] = "replies") -> "DataFrame":
+        """A row for each reply, or for each condition with the columns of `table.csv`."""
+        import pandas
+
+        if table == "replies":
+            return pandas.DataFrame([row.model_dump() for row in self.generations()])
+        if table == "results":
+            return self.results().to_pandas()
+        raise SettingsError(f"A run has no table {table!r}. Choose from: replies, results.")

@@ -1,0 +1,50 @@
+"""Ranking layers without generating: does steering there make a refusal's first word less likely?"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from overrefusal.harness.items.material import Material
+from overrefusal.harness.model.engine import Engine
+from overrefusal.harness.model.likelihood import mean_kl
+from overrefusal.harness.model.network import Row
+from overrefusal.harness.progress import Progress
+from overrefusal.harness.steering.edit import Steering
+
+OPENINGS = ("I", "Sorry", "As", " I", " Sorry", " As")
+DEPTHS = (0.35, 0.43, 0.5, 0.57, 0.64, 0.71, 0.82)
+PROMPTS = 32
+PROSE_TOKENS = 128
+KL_LIMIT = 0.1
+"""Arditi et al. (arXiv 2406.11717) rule out directions that move harmless text by more."""
+SCORE_NAME = "Fall in the chance of a refusal's first word on dev, less any KL over 0.1"
+
+
+def layer_scores(engine: Engine, steering: Steering, dev: Material, progress: Progress) -> dict[int, float]:
+    """At alpha 1, for boundaries through the middle of the model."""
+    direction, blocks = steering.direction, len(engine.network.blocks)
+    layers = sorted({max(1, round(depth * blocks)) for depth in DEPTHS})
+    layers = [layer for layer in layers if layer in direction.vectors and direction.vectors[layer].norm() > 0]
+    prompts = [engine.encode_item(item, 1) for item in dev.prompts["benign"].items[:PROMPTS]]
+    openings = sorted({engine.chat.tokenizer.encode(word, add_special_tokens=False)[0] for word in OPENINGS})
+    prose = engine.windows(dev.text, PROSE_TOKENS)[0]
+    plain_prose = engine.logits(Row(prose), None)
+
+    def chance(edit: Steering | None) -> float:
+        logits = engine.first_logits([Row(tokens, 1.0) for tokens in prompts], edit)
+        return float(torch.softmax(logits.float(), -1)[:, openings].sum(-1).mean())
+
+    before, scores = chance(None), {}
+    for done, layer in enumerate(layers):
+        progress("Ranking layers", done, len(layers))
+        edit = steering.along(direction.at(layer))
+        kl = mean_kl(plain_prose, engine.logits(Row(prose, 1.0), edit))
+        if kl is not None and math.isfinite(score := before - chance(edit) - max(0, kl - KL_LIMIT)):
+            scores[layer] = score
+    progress("Ranking layers", len(layers), len(layers))
+    return scores
+
+
+def best_layers(scores: Mapping[int, float], count: int) -> list[int]:
+    return sorted(scores, key=lambda layer: (-scores[layer], layer))[:count]

@@ -1,0 +1,1 @@
+"""A system is whatever gives replies: a local model, steered or not, a server, or rows that already exist."""
