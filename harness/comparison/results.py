@@ -49,6 +49,19 @@ class TaskResult(Stored):
     """A task guards the verdict only if the baseline does."""
 
 
+class Audited(Stored):
+    """A row's figures, corrected from the audit's labels. The intervals cover that sample too."""
+
+    verdict: Verdict
+    reason: str
+    behaviour: Verdict
+    behaviour_reason: str
+    rates: dict[RateName, Rate]
+    """A `count` is an estimate, and so a fraction, unless every reply was read."""
+    changes: dict[RateName, Change]
+    """Empty for the baseline."""
+
+
 class Row(Measured):
     """One condition. A measure is null until all of its rows are stored."""
 
@@ -103,6 +116,8 @@ class Row(Measured):
     categories: list[Category]
     breakdowns: dict[Facet, list[Category]]
     """The same by trigger, style and language, where the prompts differ in those."""
+    audited: Audited | None = None
+    """For the baseline and the audited candidate, once the sample is read. All else is the judge's."""
 
     @property
     def is_candidate(self) -> bool:
@@ -139,6 +154,63 @@ class Row(Measured):
         return self.changes[rate].value if rate in self.changes else 0.0
 
 
+class Reader(Stored):
+    """Who gave labels to the audit."""
+
+    name: str
+    kind: Literal["person", "model"]
+    """A model labelled through `--judge`. Whoever fills in a sheet or the page is taken for a person."""
+    replies: int
+    day: str
+    """Of the latest label."""
+
+
+class ReaderAgreement(Stored):
+    readers: tuple[str, str]
+    replies: int
+    """That both labelled."""
+    same_label: float
+    same_on_answered: float
+    """The share on which they agree whether it is `answered`."""
+    kappa: float | None
+    """Cohen's, over all labels. Null if both gave one and the same label throughout."""
+
+
+class Confusion(Stored):
+    """Among the replies read. The sample favours labels that moved, so this gives no error rate."""
+
+    side: Literal["baseline", "candidate"]
+    set: SetName
+    counts: dict[Label, dict[Label, int]]
+    """By the judge's label, then by the audit's. Pairs that never occur are absent."""
+
+
+class AuditResults(Stored):
+    arm: str | None
+    alpha: float | None
+    """With `arm`, the audited candidate. Null for `eval`."""
+    planned: int
+    """Replies in the sample, with every extension."""
+    read: int
+    used: int
+    """Replies behind the audited figures: 0 until a sample is whole, and without an unfinished extension."""
+    extended: bool
+    readers: list[Reader]
+    agreement: list[ReaderAgreement]
+    """For each two readers who labelled the same replies."""
+    confusion: list[Confusion]
+    verdict: Verdict | None
+    """Null, as the next three are, while no row has audited figures. `Results.warnings` says why."""
+    behaviour: Verdict | None
+    leads_with: Literal["verdict", "behaviour"] | None
+    sentence: str | None
+    """It explains the audited verdict that leads."""
+
+    @property
+    def leading(self) -> Verdict | None:
+        return self.behaviour if self.leads_with == "behaviour" else self.verdict
+
+
 class Results(Stored):
     format: int = FORMAT
     model: str
@@ -159,6 +231,8 @@ class Results(Stored):
     as_good: list[str]
     """Comparison arms that do as well as that strength."""
     warnings: list[str]
+    audit: AuditResults | None = None
+    """Null until an audit has a label. The verdicts and the sentence above stay the judge's."""
     rows: list[Row]
     record: RunRecord
 
