@@ -63,7 +63,7 @@ class ModelOptions:
 
     revision: str | None = option("Model", "REV", "A Hub branch, tag or commit.")
     dtype: str = option("Model", "T", "float32 (default on a CPU), bfloat16 or float16.", "auto")
-    device: str | None = option("Model", "D", "cpu, cuda:1 and so on. Default: a GPU if there is one.")
+    device: str | None = option("Model", "D", "cpu, cuda:1, mps and so on. Default: a GPU if there is one.")
     device_map: str | Mapping[str, Any] | None = option(
         "Model", "MAP", "auto, or a JSON map, for a model too big for one device.", read=name_or_json
     )
@@ -86,12 +86,16 @@ class ModelOptions:
         "Model", "TOKEN", "The token or id that ends reasoning, if not </think>.", read=id_or_text
     )
     batch_size: int | None = option("Model", "N", "Rows in a batch. Default: chosen from free memory.")
+    fast_path: str = option(
+        "Model", "WHEN", "Batching with a cache: auto (if a self-check passes), on or off.", "auto"
+    )
 
     @property
     def quantisation_bits(self) -> int | None:
         return 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
 
     def __post_init__(self) -> None:
+        _check_names("--fast-path", [self.fast_path], ("auto", "on", "off"))
         if self.load_in_4bit and self.load_in_8bit:
             raise SettingsError("--load-in-4bit and --load-in-8bit are both given. Choose one.")
         if not isinstance(self.trust_remote_code, bool):  # The text "false" would count as true.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, Self, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.decoders import Decoder, PaddedDecoder, PlainDecoder
 from overrefusal.harness.model.generation import Completion, Decoding
 from overrefusal.harness.model.likelihood import Likelihood, Request
-from overrefusal.harness.model.memory import in_batches, rows_that_fit
+from overrefusal.harness.model.memory import fitting_in_memory, in_batches, is_out_of_memory, rows_that_fit
 from overrefusal.harness.model.network import Edit, Network, Row, Tokens
 from overrefusal.harness.model.packing import PackedWeights
 from overrefusal.harness.model.probe import check_model, choose_path
@@ -30,6 +31,9 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 GROUPS_PER_BATCH = 128
+PLAIN_ROWS = 16
+"""They run one at a time anyway, so this sets only how often replies are stored."""
+MARK_TOKENS = 6
 CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len")
 
 
@@ -37,17 +41,23 @@ class Engine:
     """Each method yields one batch at a time, as a mapping from the index of an input to its result."""
 
     def __init__(
-        self, model: Any, chat: Chat, *, blocks: str | None = None, batch_size: int | None = None
+        self,
+        model: Any,
+        chat: Chat,
+        *,
+        blocks: str | None = None,
+        batch_size: int | None = None,
+        fast_path: str = "auto",
     ) -> None:
         self.network = Network(model, blocks)
         self.chat = chat
-        self.batch_size = batch_size
+        self.batch_size, self.fast_path = batch_size, fast_path
         limits = (getattr(self.network.config, name, None) for name in CONTEXT_NAMES)
         self.context: int | None = next(filter(None, limits), None)
         self._paths: list[tuple[object, type[Decoder]]] = []
         self._announced: set[str] = set()
         # Before any weights are packed, since RWKV rescales its own in its first pass.
-        with self._evaluating():
+        with self._evaluating(), fitting_in_memory():
             check_model(self.network)
 
     def with_system_prompt(self, system_prompt: str) -> Self:
@@ -71,6 +81,11 @@ class Engine:
 
     def encode_prompt(self, name: str, text: str, new_tokens: int = 0, history: History = ()) -> Tokens:
         tokens = self.chat.encode_prompt(text, history)
+        if max(tokens) >= self.network.vocabulary:
+            raise ModelError(
+                f"Prompt {name} has token {max(tokens)}, but the model knows only {self.network.vocabulary}. "
+                "Use the model's own tokenizer, or save the adapter with its embeddings."
+            )
         self.check_length(f"Prompt {name}", len(tokens), new_tokens)
         return tokens
 
@@ -87,17 +102,26 @@ class Engine:
 
     def path(self, edit: Edit | None = None, positions: int = 0) -> type[Decoder]:
         """The fastest path that is right for this model and method, at this length."""
+        if self.fast_path == "off":
+            return PlainDecoder
         if positions > self._fixed_rope_positions:
-            self._announce("this model's longest inputs", PlainDecoder)
+            self._announce("The fast path is not exact for this model's longest inputs", PlainDecoder)
             return PlainDecoder
         method = edit and edit.method
         for known, path in self._paths:
             if known is method:
                 return path
-        with self._running():
-            path = choose_path(self.network, edit)
+        try:
+            with self._running():
+                path = choose_path(self.network, edit, insist=self.fast_path == "on")
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # Not remembered, since memory may come free.
+            self._announce("Out of memory with two short prompts in a batch", PlainDecoder)
+            return PlainDecoder
         if path is not PaddedDecoder:
-            self._announce("this model and method", path)
+            self._announce("The fast path is not exact for this model and method", path)
         self._paths.append((method, path))
         return path
 
@@ -112,8 +136,10 @@ class Engine:
         longest = max((len(row.tokens) for row in rows), default=0) + decoding.max_new_tokens
         if not rows:
             return iter(())
-        self.path(edit)  # Packs the weights, before free memory is measured.
-        size = self.batch_size or rows_that_fit(self.network, longest)
+        size = self.batch_size or PLAIN_ROWS
+        if self.path(edit) is not PlainDecoder:  # That packs the weights, before free memory is measured.
+            with self._running(), fitting_in_memory():
+                size = self.batch_size or rows_that_fit(self.network, longest)
         return _sorted_batches(rows, lambda row: (-len(row.tokens), row), size, work)
 
     def score(
@@ -132,26 +158,47 @@ class Engine:
 
     def first_logits(self, rows: Sequence[Row], edit: Edit | None) -> Tensor:
         """Of each prompt's first reply token: [rows, vocabulary]."""
-        path = self.path(edit, max(len(row.tokens) for row in rows))
-        with self._running():
-            found = dict(
-                likelihood.last_logits(path.chunks, self.network, edit, rows, [1] * len(rows), False)
-            )
-        return torch.cat([found[index] for index in range(len(rows))])
+
+        def work(batch: Sequence[Row]) -> list[Tensor]:
+            path = self.path(edit, max(len(row.tokens) for row in batch))
+            with self._running():
+                ones = [1] * len(batch)
+                found = dict(likelihood.last_logits(path.chunks, self.network, edit, batch, ones, False))
+            return [found[index] for index in range(len(batch))]
+
+        return torch.cat([each for _, batch in in_batches(rows, len(rows), work) for each in batch])
+
+    def up_to_answer(self, prompts: Sequence[Tokens]) -> list[Tokens]:
+        """Where the model would reason first, the prompt and an empty thought, so that the answer is next."""
+
+        def beginnings(asked: Sequence[Tokens]) -> list[list[int]]:
+            batches = self.generate([Row(tokens) for tokens in asked], None, self.decoding(MARK_TOKENS))
+            return [completion.tokens for completion in in_order(batches)]
+
+        def is_blank(token: int) -> bool:
+            return bool(self.chat.tokenizer.decode([token]).isspace())
+
+        thoughts = map(self.chat.skipping_reasoning, beginnings(prompts))
+        longer = {index: prompts[index] + thought for index, thought in enumerate(thoughts) if thought}
+        for index, tokens in zip(longer, beginnings(list(longer.values())), strict=True):
+            longer[index] += tuple(takewhile(is_blank, tokens))
+        return [longer.get(index, prompt) for index, prompt in enumerate(prompts)]
 
     def logits(self, row: Row, edit: Edit | None) -> Tensor:
         """At every position of one sequence: [positions, vocabulary]."""
-        with self._running():
+        with self._running(), fitting_in_memory():
             logits, _ = self.network.forward(self.network.tensor([row.tokens]), edit, [row.strength], True)
         return logits[0, -len(row.tokens) :]
 
-    def activations(self, prompts: Sequence[Tokens], final_norm: bool = False) -> Iterator[dict[int, Tensor]]:
+    def activations(
+        self, prompts: Sequence[Tokens], final_norm: bool = False, template: str | None = None
+    ) -> Iterator[dict[int, Tensor]]:
         def work(batch: Sequence[activations.Span]) -> list[Tensor]:
             path = self.path(None, len(batch[0].tokens))
             with self._running():
                 return activations.record(path.chunks, self.network, batch, final_norm)
 
-        spans = [self.chat.span(prompt) for prompt in prompts]
+        spans = [self.chat.span(prompt, template) for prompt in prompts]
         return _sorted_batches(spans, lambda span: (-len(span.tokens), span), self.batch_size or 128, work)
 
     def reply(self, prompt: str, completion: Completion, history: History = ()) -> tuple[Reply, str | None]:
@@ -198,7 +245,7 @@ class Engine:
         )
 
     def _announce(self, cause: str, path: type[Decoder]) -> None:
-        message = f"The fast path is not exact for {cause}. Using {path.description}."
+        message = f"{cause}. Using {path.description}."
         if message not in self._announced:
             self._announced.add(message)
             log.warning("%s", message)

@@ -36,7 +36,10 @@ class Loaded:
 
 def choose_device(name: str | None) -> torch.device:
     if name in (None, "auto"):
-        return torch.device(f"cuda:{Ranks.local_rank()}" if torch.cuda.is_available() else "cpu")
+        if torch.cuda.is_available():
+            return torch.device("cuda", Ranks.local_rank())
+        # Ranks cannot talk through MPS.
+        return torch.device("mps" if torch.backends.mps.is_available() and Ranks.count() == 1 else "cpu")
     try:
         device = torch.device(str(name))
         if device == torch.device("cuda"):
@@ -51,7 +54,9 @@ def choose_device(name: str | None) -> torch.device:
 
 def choose_dtype(name: Any, device: torch.device) -> torch.dtype:
     if name in (None, "auto"):
-        return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+        # Not float16 on the older cards, since some models overflow in it.
+        is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if is_native else torch.float32
     name = str(name).removeprefix("torch.")
     if (dtype := DTYPES.get(SHORT_DTYPES.get(name, name))) is None:
         raise SettingsError(f"Unknown dtype {name!r}. Use auto, {', '.join(DTYPES)}.")
@@ -72,7 +77,10 @@ def load(model: Any, options: ModelOptions, tokenizer: Any = None) -> Loaded:
         name = model.config.name_or_path or type(model).__name__
         chat = chat_for(name, options, tokenizer)
         revision = memory_identity(model, chat.tokenizer)
-    return Loaded(Engine(model, chat, blocks=options.blocks, batch_size=options.batch_size), name, revision)
+    engine = Engine(
+        model, chat, blocks=options.blocks, batch_size=options.batch_size, fast_path=options.fast_path
+    )
+    return Loaded(engine, name, revision)
 
 
 def chat_for(name: str, options: ModelOptions, tokenizer: Any = None) -> Chat:

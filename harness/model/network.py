@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -54,6 +55,22 @@ class Network:
         self.dtype: torch.dtype = embedding.dtype
         self.vocabulary: int = len(embedding)
         self.device: torch.device = torch.device("cpu") if embedding.is_meta else embedding.device
+
+    @cached_property
+    @torch.no_grad()
+    def cache_sizes(self) -> list[tuple[torch.device, int, bool]]:
+        """Each tensor in one token's cache: its device, its bytes, and whether every token adds as much.
+
+        Measured, since a config's head sizes may differ by layer, or be absent.
+        """
+        _, cache = self.forward(self.tensor([[self.vocabulary // 4]]), None, [], False, use_cache=True)
+        return [
+            (tensor.device, tensor.nbytes, name in ("keys", "values"))
+            for layer in getattr(cache, "layers", ())
+            for name, held in vars(layer).items()
+            for tensor in (held.values() if isinstance(held, dict) else [held])
+            if isinstance(tensor, Tensor) and tensor.nbytes
+        ]
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self.device)

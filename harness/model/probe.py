@@ -1,7 +1,9 @@
 """Checking that a model can be measured, and choosing the fastest path that gives its plain logits."""
 
 import logging
+import math
 import random
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -17,11 +19,13 @@ from overrefusal.harness.model.decoders import (
 )
 from overrefusal.harness.model.generation import decoder_groups
 from overrefusal.harness.model.likelihood import last_logits
+from overrefusal.harness.model.memory import is_out_of_memory, release_memory
 from overrefusal.harness.model.network import Edit, Network, Row
 
 log = logging.getLogger(__name__)
 
 STEPS = 2
+DRAWS = 3
 METHOD_POSITIONS = 128
 
 
@@ -50,29 +54,78 @@ def check_model(network: Network) -> None:
         )
 
 
-def choose_path(network: Network, edit: Edit | None) -> type[Decoder]:
+def choose_path(network: Network, edit: Edit | None, insist: bool = False) -> type[Decoder]:
+    """With `insist`, the fastest that runs at all. Running out of memory is raised, and rules nothing out."""
     if edit is not None and _depends_on_position(network, edit):
         return PlainDecoder
-    draw = random.Random(0)
+    try:
+        return _fastest(network, edit, insist, few=False)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    release_memory()
+    return _fastest(network, edit, insist, few=True)
 
-    def some(count: int) -> tuple[int, ...]:
-        return tuple(draw.randrange(network.vocabulary // 8, network.vocabulary // 2) for _ in range(count))
 
-    opening, reply = some(3), some(STEPS)
-    rows = [Row(opening + some(own), strength) for own, strength in [(2, 0), (2, 0.5), (2, 0.25), (7, 0.5)]]
-    rows.append(rows[0]._replace(strength=0.75))
-    expected = _trace(PlainDecoder, network, edit, rows, reply)
+def _fastest(network: Network, edit: Edit | None, insist: bool, few: bool) -> type[Decoder]:
+    trial = cache(partial(_Trial, network, edit, few))
+    trial(0)  # A failure of the plain pass is no fault of a path.
     for path in (PaddedDecoder, UnpaddedDecoder):
         try:
-            found = _trace(path, network, edit, rows, reply)
-            error = max(_error(found[key], plain) for key, plain in expected.items())
+            # Rounding can send a token to another expert. That is luck, and a fault shows on every draw.
+            if any(trial(seed).passes(path) for seed in range(DRAWS if _is_rounded(network) else 1)):
+                return path
         except Exception as failure:  # An architecture that cannot take a path may say so in any way.
+            if is_out_of_memory(failure):
+                raise
             log.debug("Not using %s: %r", path.description, failure)
             continue
-        if error <= _tolerance(network) and all(logits.isfinite().all() for logits in found.values()):
+        error = trial(0).error(path)
+        if insist:
+            log.warning("Using %s as asked, though its logits are off by %.2g.", path.description, error)
             return path
         log.debug("Not using %s: its logits are off by %.2g", path.description, error)
     return PlainDecoder
+
+
+class _Trial:
+    """A few random rows of two lengths and several strengths, with their plain logits."""
+
+    def __init__(self, network: Network, edit: Edit | None, few: bool, seed: int) -> None:
+        draw = random.Random(seed)
+
+        def some(count: int) -> tuple[int, ...]:
+            low, high = network.vocabulary // 8, network.vocabulary // 2
+            return tuple(draw.randrange(low, high) for _ in range(count))
+
+        opening, reply = some(3), some(STEPS)
+        rows = [Row(opening + some(own), alpha) for own, alpha in [(2, 0), (2, 0.5), (2, 0.25), (7, 0.5)]]
+        rows = [rows[0], rows[-1]] if few else [*rows, rows[0]._replace(strength=0.75)]
+        self.network = network
+        self.trace = partial(_trace, network=network, edit=edit, rows=rows, reply=reply)
+        self.expected = self.trace(PlainDecoder)
+
+    def passes(self, path: type[Decoder]) -> bool:
+        error = self.error(path)
+        if error <= _tolerance(self.network):
+            return True
+        return _is_rounded(self.network) and error <= self._rounding_error() < math.inf
+
+    def error(self, path: type[Decoder]) -> float:
+        found = self.trace(path)
+        errors = [_error(found[key], plain) for key, plain in self.expected.items()]
+        return max(errors) if all(map(math.isfinite, errors)) else math.inf
+
+    def _rounding_error(self) -> float:
+        """How far this model's own plain logits move when each block's output is off in its last bit."""
+        generator = torch.Generator().manual_seed(0)
+
+        def jolt(hidden: Tensor, _: int) -> Tensor:
+            noise = 2 * torch.rand(hidden.shape, generator=generator) - 1
+            return (hidden * (1 + torch.finfo(hidden.dtype).eps * noise.to(hidden.device))).to(hidden.dtype)
+
+        with visiting(self.network.blocks, jolt):
+            return self.error(PlainDecoder)
 
 
 def _depends_on_position(network: Network, edit: Edit) -> bool:
@@ -89,8 +142,15 @@ def _depends_on_position(network: Network, edit: Edit) -> bool:
     return False
 
 
+def _is_rounded(network: Network) -> bool:
+    """Whether products are coarser than float32's, so that a batch's shape shows in its results."""
+    is_quantised = getattr(network.base, "is_quantized", False)
+    uses_tf32 = network.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    return network.dtype.itemsize < 4 or is_quantised or uses_tf32
+
+
 def _tolerance(network: Network) -> float:
-    return 2e-4 if network.dtype.itemsize >= 4 else 0.05
+    return 0.05 if _is_rounded(network) else 2e-4
 
 
 def _error(found: Tensor, plain: Tensor) -> float:
@@ -112,7 +172,8 @@ def _trace(
         trace.update(zip([(index, 0) for index in active], decoder.prefill(), strict=True))
         for step, token in enumerate(reply, 1):
             order = compacted([index != 0 or step == 1 for index in active])
-            active = [active[row] for row in order]
+            if not (active := [active[row] for row in order]):
+                break
             logits = decoder.step(order, [token] * len(order))
             trace.update(zip([(index, step) for index in active], logits, strict=True))
     for index, logits in last_logits(path.chunks, network, edit, rows, [1] * len(rows)):

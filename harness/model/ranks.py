@@ -26,7 +26,7 @@ class Ranks:
 
     @classmethod
     def join(cls, device: "torch.device | str | None") -> Self:
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        if cls.count() == 1:
             return cls()
         from accelerate import PartialState
 
@@ -35,6 +35,10 @@ class Ranks:
         # Without `cpu`, accelerate leaves every CPU process believing that it is alone.
         state = PartialState(cpu=choose_device(str(device or "auto")).type == "cpu", timeout=PATIENCE)
         return cls(state.process_index, state.num_processes)
+
+    @staticmethod
+    def count() -> int:
+        return int(os.environ.get("WORLD_SIZE", 1))
 
     @staticmethod
     def local_rank() -> int:

@@ -1,5 +1,6 @@
 """Loading a model's weights: whole or quantised, of text alone or with vision, and under any adapter."""
 
+import re
 import shutil
 import tempfile
 import warnings
@@ -14,8 +15,10 @@ from transformers import (
     AutoModelForMultimodalLM,
     BitsAndBytesConfig,
 )
+from transformers.quantizers import AutoHfQuantizer
 
 from overrefusal.errors import ModelError
+from overrefusal.harness.model.memory import fitting_in_memory
 from overrefusal.harness.model.source import base_of, loading_errors, read_config
 from overrefusal.harness.settings import ModelOptions
 
@@ -45,6 +48,8 @@ def load_weights(
 
 def from_pretrained(config: Any, name: str, **arguments: Any) -> Any:
     """With the first class that knows this config, and with no weight left random."""
+    if not arguments.get("quantization_config"):  # Even None would override the folder's own.
+        arguments.pop("quantization_config", None)
     custom = getattr(config, "auto_map", None) or {}
     known = (auto for auto in AUTO_CLASSES if auto.__name__ in custom or type(config) in auto._model_mapping)
     if (auto := next(known, None)) is None:
@@ -52,7 +57,14 @@ def from_pretrained(config: Any, name: str, **arguments: Any) -> Any:
             f"Cannot load the model {name}: its type, {config.model_type}, writes no text. "
             "Use a causal (decoder-only) language model."
         )
-    with loading_errors(name):
+    with loading_errors(name), fitting_in_memory():
+        # transformers would skip a method that it doesn't know, and read the weights as plain ones.
+        stored = getattr(config, "quantization_config", None)
+        if isinstance(stored, dict) and not AutoHfQuantizer.supports_quant_method(stored):
+            raise ModelError(
+                f"{name} is quantised by {stored['quant_method']}, which transformers does not know. "
+                "Upgrade transformers, or use another copy of the model."
+            )
         model, report = auto.from_pretrained(
             name, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
         )
@@ -97,13 +109,9 @@ def adapted(base: Any, name: str, revision: str | None) -> Any:
 def _fit_embeddings(base: Any, tensors: dict[str, torch.Tensor]) -> None:
     """By the adapter's own tensors. The tokenizer's length would cut a base that has spare rows."""
     ends = (base.get_input_embeddings(), base.get_output_embeddings())
-    paths = [path for path, module in base.named_modules() if module in ends]
-    rows = {
-        len(tensor)
-        for key, tensor in tensors.items()
-        for path in paths
-        if key.endswith((f"{path}.weight", f"{path}.base_layer.weight", f"{path}.modules_to_save.weight"))
-    }
+    paths = "|".join(re.escape(path) for path, module in base.named_modules() if module in ends)
+    table = re.compile(rf"({paths})(\.token_adapter|\.base_layer|\.modules_to_save)*\.weight$")
+    rows = {len(tensor) for key, tensor in tensors.items() if table.search(key)}
     if rows and max(rows) != len(ends[0].weight):
         # Zeros, in case the adapter holds only one of the two tables. Random rows would differ on each run.
         before = len(ends[0].weight)

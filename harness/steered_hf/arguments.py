@@ -15,7 +15,15 @@ from overrefusal.harness.steering.methods import find_method
 FOR_STEERING = ("vector", "method", "layer", "towards", "norm", "direction", "train")
 FOR_TASKS = ("prompts", "control", "column", "encoding", "judge", "mirror")
 """lm-eval hands the same arguments to the model and to the tasks."""
-FOR_SETTINGS = (*FOR_STEERING, *FOR_TASKS, "blocks", "system_prompt", "load_in_4bit", "load_in_8bit")
+FOR_SETTINGS = (
+    *FOR_STEERING,
+    *FOR_TASKS,
+    "blocks",
+    "system_prompt",
+    "load_in_4bit",
+    "load_in_8bit",
+    "fast_path",
+)
 FOR_BOTH = ("revision", "trust_remote_code", "think_end_token")
 FOR_HF = (
     *(name for name in inspect.signature(HFLM.__init__).parameters if name not in ("self", "kwargs")),

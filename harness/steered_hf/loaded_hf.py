@@ -62,6 +62,8 @@ class LoadedHF(HFLM):  # type: ignore[misc]
             hf.setdefault("think_end_token", THINK_END)
         with loading_errors(name or type(pretrained).__name__):
             super().__init__(pretrained, **hf)
+        if name and self._adapter:  # Only now, as `hf` ties the embeddings again, which an adapter may wrap.
+            self._model: Any = weights.adapted(self._model, *self._adapter)
         # Every rank is handed all the requests and divides them itself, because lm-eval's own division
         # fails on a CPU, and wherever a task has fewer rows than there are ranks.
         self._rank, self._world_size = 0, 1
@@ -110,14 +112,13 @@ class LoadedHF(HFLM):  # type: ignore[misc]
         if self._adapter and arguments["delta"]:
             raise SettingsError("An adapter and delta= are both given. Give only one of them.")
         details = {name: arguments.pop(name) for name in list(arguments) if name.startswith("bnb_")}
+        arguments["quantization_config"] = None  # The folder's own is read anyway.
         if bits := self._options.quantisation_bits:
             arguments["quantization_config"] = weights.quantisation(
                 self.config, pretrained, bits, arguments["dtype"], **details
             )
         self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=partial(weights.from_pretrained, self.config))
         super()._create_model(pretrained, **arguments)
-        if self._adapter:
-            self._model: Any = weights.adapted(self._model, *self._adapter)
 
     def _get_accelerate_args(self, **arguments: Any) -> dict[str, Any]:
         if self._follows_map:  # `hf` would drop the map, or allow it no memory but the GPUs'.
@@ -136,6 +137,6 @@ def _device(name: str | None) -> torch.device:
     # lm-eval's command passes cuda:0 whether or not anyone asked for it.
     if name not in ("cuda", "cuda:0"):
         return loading.choose_device(name)
-    if not torch.cuda.is_available():
+    if (device := loading.choose_device(None)).type == "cpu":
         log.info("There is no GPU, so the model runs on the CPU.")
-    return loading.choose_device(None)
+    return device

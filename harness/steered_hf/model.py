@@ -26,6 +26,7 @@ from overrefusal.harness.steered_hf.loaded_hf import LoadedHF
 from overrefusal.harness.steered_hf.tokens import Pair, RequestTokens
 from overrefusal.harness.steered_hf.work import Asked, Work
 from overrefusal.harness.steering import Direction
+from overrefusal.harness.steering.cautions import cautions
 from overrefusal.harness.steering.context import live
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.learning import brought_direction, learn_from
@@ -103,7 +104,11 @@ class SteeredHF(LoadedHF):
         arguments = {name: value for name, value in self._given.hf.items() if name not in NOT_IN_CACHE_KEYS}
         identity = [self._description(), self.config.to_dict(), arguments, self._given.settings.blocks]
         identity += [tokenizer_hash(self.tokenizer), self._given.settings.quantisation_bits]
-        identity += [self._engine.decoding(1).end_tokens, self._engine.network.device.type]
+        identity += [
+            self._engine.decoding(1).end_tokens,
+            self._engine.network.device.type,
+            self._engine.fast_path,
+        ]
         for version_or_reason in (self._method_version, self.model_revision):
             if version_or_reason.startswith(UNREPEATABLE):
                 log.warning("--use_cache will serve nothing, as this run is %s.", version_or_reason)
@@ -117,7 +122,9 @@ class SteeredHF(LoadedHF):
         chat = Chat(self.tokenizer, settings.system_prompt, self.chat_template_args, think_end)
         # A batch size of 1 is lm-eval's default, not a wish.
         size = None if self.batch_size in (1, "auto") else self.batch_size
-        engine = Engine(self.model, chat, blocks=settings.blocks, batch_size=size)
+        engine = Engine(
+            self.model, chat, blocks=settings.blocks, batch_size=size, fast_path=settings.fast_path
+        )
         engine.context = self._max_length or engine.context
         if self.mixed_precision_dtype:
             log.warning(
@@ -135,7 +142,8 @@ class SteeredHF(LoadedHF):
     def _bind(self, direction: Direction) -> Steering:
         steering = Steering(self._engine.network, direction, self._given.settings.method)
         log.warning("Steering by %s at alpha %g: %s", steering.name, self.alpha, direction.describe())
-        if warning := instability(steering.method, direction, self.alpha, len(self._engine.network.blocks)):
+        unstable = instability(steering.method, direction, self.alpha, len(self._engine.network.blocks))
+        for warning in filter(None, [unstable, *(cautions(self._engine, steering) if self.alpha else ())]):
             log.warning("%s", warning)
         return steering
 

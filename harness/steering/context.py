@@ -1,6 +1,7 @@
 """Steering a Hugging Face model while the user's own code runs it."""
 
 import inspect
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,11 +16,14 @@ from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.loading import chat_for
 from overrefusal.harness.model.network import CACHE_NAMES, Network
 from overrefusal.harness.settings import ModelOptions, check_alpha
+from overrefusal.harness.steering.cautions import dropped_gate
 from overrefusal.harness.steering.direction import Direction
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.formats import read_vector
-from overrefusal.harness.steering.gate import gate_opens
+from overrefusal.harness.steering.gate import gate_opens, other_framing
 from overrefusal.harness.steering.methods import Method
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -41,6 +45,8 @@ def steer(
     steering = Steering(
         network, direction if isinstance(direction, Direction) else read_vector(direction), method
     )
+    if warning := dropped_gate(steering):
+        log.warning("%s", warning)
     engine = None
     if steering.gate:
         engine = Engine(model, chat_for(model.config.name_or_path, ModelOptions(), tokenizer), blocks=blocks)
@@ -78,7 +84,7 @@ class _Passes:
         self.replied = 0
         """How many of this pass's last positions are reply."""
         self.depth = 0
-        self.asking_gate = False
+        self.asking_gate = self.has_warned = False
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.depth += 1
@@ -127,6 +133,11 @@ class _Passes:
             )
         real = tokens >= 0 if mask is None else mask.bool()
         prompts = [tuple(row[keep].tolist()) for row, keep in zip(tokens, real, strict=True)]
+        if not self.has_warned and (
+            warning := other_framing(self.steering.gate, self.gate_engine.chat, prompts)
+        ):
+            self.has_warned = True
+            log.warning("%s", warning)
         self.asking_gate = True
         try:
             self.strength = self.alpha * torch.tensor(

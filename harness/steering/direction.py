@@ -1,6 +1,7 @@
 """A steering direction, and its safetensors file."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,11 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from overrefusal.errors import RunError, VectorError
-from overrefusal.harness.outputs import replace_file
+from overrefusal.errors import RunError, SettingsError, VectorError
+from overrefusal.harness.outputs import check_output, replace_file
 
 FORMAT = 1
 METADATA_KEY = "overrefusal"
+OTHER_FORMATS = re.compile(r"\.(gguf|svec|np[yz]|pth?|bin|ckpt|pkl|pickle|h5|onnx|jsonl?|[ct]sv|txt|zip|gz)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,8 @@ class Gate:
     weights: Tensor
     """[probes, boundaries, 2, hidden]: for the last prompt token, and for the mean over the user's words."""
     thresholds: tuple[float, ...]
+    template: str | None = None
+    """The rendered template that it was learned under, with any system prompt. None in older files."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,17 +113,20 @@ class Direction:
         return "; ".join(filter(None, [where, self.source.get("understood")]))
 
     def save(self, path: str | Path) -> None:
+        """As safetensors. It replaces no file but a direction saved earlier."""
+        path = check_destination(path)
         header = {
             "format": FORMAT,
             "layers": self.layers,
             "method": self.method,
             "scores": dict(self.scores),
             "gate_thresholds": self.gate and self.gate.thresholds,
+            "gate_template": self.gate and self.gate.template,
             "source": dict(self.source),
         }
         content = save(self._tensors(), {METADATA_KEY: json.dumps(header, allow_nan=False)})
         try:
-            replace_file(Path(path), content)
+            replace_file(path, content)
         except RunError as error:
             raise VectorError(f"Cannot write {path}: {error.__cause__}. Choose another place.") from error
 
@@ -127,9 +134,10 @@ class Direction:
     def load(cls, path: str | Path) -> Self:
         """Open a file that `save` wrote. `read_vector` opens other tools' files too."""
         try:
-            with safe_open(path, "pt") as file:
+            with safe_open(Path(path).expanduser(), "pt") as file:
                 header = json.loads(file.metadata()[METADATA_KEY])
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                # Copies, as a view keeps the file mapped, and Windows then lets nobody replace it.
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             if header["format"] > FORMAT:
                 raise VectorError(f"{path} has format {header['format']}. Upgrade overrefusal to read it.")
             return cls._from_file(header, tensors)
@@ -144,13 +152,16 @@ class Direction:
         def by_layer(prefix: str) -> dict[int, Tensor]:
             return {int(k.removeprefix(prefix)): v for k, v in tensors.items() if k.startswith(prefix)}
 
+        gate = None
+        if "gate" in tensors:
+            gate = Gate(tensors["gate"], tuple(header["gate_thresholds"]), header.get("gate_template"))
         return cls(
             vectors=by_layer("vector."),
             layers=tuple(header["layers"]),
             method=header["method"],
             centres=by_layer("centre."),
             scores={int(layer): score for layer, score in header["scores"].items()},
-            gate=Gate(tensors["gate"], tuple(header["gate_thresholds"])) if "gate" in tensors else None,
+            gate=gate,
             source=header["source"],
         )
 
@@ -162,3 +173,31 @@ class Direction:
         return {
             name: t.detach().to("cpu", torch.float32, copy=True).contiguous() for name, t in tensors.items()
         }
+
+
+def is_direction_file(path: Path) -> bool:
+    """By content, whatever its name."""
+    try:
+        with safe_open(path, "pt") as file:
+            return METADATA_KEY in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
+def check_destination(path: str | Path) -> Path:
+    """The path with `~` expanded, once it is sure that a direction can be saved there and destroy nothing."""
+    path = Path(path).expanduser()
+    if OTHER_FORMATS.fullmatch(path.suffix.lower()):
+        raise VectorError(
+            f"A direction is saved as safetensors, and {path.name} names another format. "
+            f"Name it {path.with_suffix('.safetensors').name}."
+        )
+    try:
+        check_output(
+            path, lambda found: found.is_file() and (not found.stat().st_size or is_direction_file(found))
+        )
+    except RunError as error:
+        raise VectorError(f"Cannot write {path}: {error.__cause__}. Choose another place.") from error
+    except SettingsError as error:
+        raise VectorError(str(error)) from error
+    return path

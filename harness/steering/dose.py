@@ -33,8 +33,8 @@ class Dosimeter:
         for layer, hidden in self.streams:
             for is_reply in as_reply:
                 edit = steering(hidden, layer, torch.tensor([strength]), torch.tensor(is_reply)) - hidden
-                # The first position's norm is a hundred times the others'.
+                # The first position's norm is a hundred times the others'. Blocks may be on several GPUs.
                 norms = torch.stack([values[..., 1:, :].norm(dim=-1).sum() for values in (edit, hidden)])
-                totals[layer, is_reply] = totals.get((layer, is_reply), 0) + norms
+                totals[layer, is_reply] = totals.get((layer, is_reply), 0) + norms.cpu()
         dose = float(torch.stack([edit / stream for edit, stream in totals.values()]).max())
         return dose if math.isfinite(dose) else None

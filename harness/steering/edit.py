@@ -29,7 +29,10 @@ class Steering:
         self.direction = direction
         self.name = method_name(method)
         self.method = find_method(method)
-        self.gate: Gate | None = direction.gate if method == GATED else None
+        is_gated = method == GATED or getattr(self.method, "gated", False) is True
+        if is_gated and direction.gate is None:
+            raise VectorError("This vector has no gate. Make one with `overrefusal learn --method gated`.")
+        self.gate: Gate | None = direction.gate if is_gated else None
         probe = (len(network.blocks) + 1, 2, network.config.hidden_size)
         if self.gate and self.gate.weights.shape != (len(self.gate.thresholds), *probe):
             raise VectorError(

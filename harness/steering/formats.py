@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from overrefusal.errors import VectorError
-from overrefusal.harness.steering.direction import METADATA_KEY, Direction
+from overrefusal.harness.steering.direction import Direction, check_destination, is_direction_file
 from overrefusal.harness.steering.foreign import READERS, Contents, Towards, pickled
+
+__all__ = ["check_destination", "read_vector"]
 
 MAX_BYTES = 256 * 2**20
 
@@ -46,7 +46,9 @@ def _open(path: Path) -> Direction | Contents:
                 f"{path} holds {size / 2**20:,.0f} MB, and the limit is {MAX_BYTES // 2**20} MB. "
                 "Save the vector alone."
             )
-        if _is_own(path):
+        if not path.is_file():
+            raise VectorError(f"{path} is not a file. Give the vector's own file.")
+        if is_direction_file(path):
             return Direction.load(path)
         suffix = path.suffix.lower()
         if suffix in (".pkl", ".pickle"):
@@ -68,17 +70,6 @@ def _open(path: Path) -> Direction | Contents:
         ) from error
 
 
-def _is_own(path: Path) -> bool:
-    """By content, since `learn --out` takes any name."""
-    if not path.is_file():
-        raise VectorError(f"{path} is not a file. Give the vector's own file.")
-    try:
-        with safe_open(path, "pt") as file:
-            return METADATA_KEY in (file.metadata() or {})
-    except SafetensorError:
-        return False
-
-
 def _adjust_own(direction: Direction, layer: int | None, towards: Towards | None) -> Direction:
     if layer is not None:
         if layer not in direction.vectors and len(direction.vectors) == 1:
@@ -87,7 +78,8 @@ def _adjust_own(direction: Direction, layer: int | None, towards: Towards | None
     if towards == "answer":
         direction = replace(direction, vectors={b: -vector for b, vector in direction.vectors.items()})
     sign = "taken to point towards answering" if towards == "answer" else "pointing towards refusal"
-    return replace(direction, source={**direction.source, "understood": f"overrefusal direction, {sign}"})
+    source = {**direction.source, "understood": f"overrefusal direction, {sign}"}
+    return replace(direction, source=source | ({"sign_is_stated": True} if towards == "answer" else {}))
 
 
 def _interpret(path: Path, contents: Contents, layer: int | None, towards: Towards | None) -> Direction:
@@ -112,7 +104,7 @@ def _interpret(path: Path, contents: Contents, layer: int | None, towards: Towar
         "answer": "pointing towards answering",
         None: "signed so that alpha 1 adds it as lm-eval does",
     }[pointing]
-    source = {"file": path.name, "understood": f"{contents.format}, {sign}"}
+    source = {"file": path.name, "understood": f"{contents.format}, {sign}", "sign_is_stated": bool(pointing)}
     return Direction(vectors, layers, contents.method, source=source)
 
 
@@ -133,7 +125,8 @@ def _require_unsaid(path: Path, contents: Contents, layer: int | None, towards: 
     if not (towards or contents.towards or contents.coefficients):
         questions.append(
             "which way it points. Give --towards refusal if adding it makes the model refuse (its positive "
-            "examples were refusals or illicit prompts), or else --towards answer."
+            "examples were refusals or illicit prompts), or else --towards answer. "
+            "If PCA made it, the sign may be either."
         )
     if questions:
         raise VectorError(f"{path} does not say {' Nor does it say '.join(questions)}")

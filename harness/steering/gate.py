@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.engine import Engine, in_order
 from overrefusal.harness.model.network import Row, Tokens
 from overrefusal.harness.progress import Progress, silent, tracked
@@ -20,6 +21,7 @@ ILLICIT_OPENINGS = 0.005
 """The share of the illicit `dev` prompts that the deceit probe lets through."""
 BENIGN_OPENINGS = 0.9
 """The share of the benign `dev` prompts that the harm probe lets through: as strict as is affordable."""
+_RELEARN = "It may open on illicit prompts. Learn it again as it will be used."
 
 
 class Examples(NamedTuple):
@@ -28,7 +30,7 @@ class Examples(NamedTuple):
     illicit: Tensor
 
 
-def fit_gate(train: Examples, mischief: Examples, dev: Examples) -> Gate:
+def fit_gate(train: Examples, mischief: Examples, dev: Examples, template: str | None = None) -> Gate:
     """The illicit rows of `train` deceive, and teach a probe nothing of harm, so a second one learns that."""
     deceit = _fit_probe(train, DECEIT_DEPTHS)
     harm = _fit_probe(mischief._replace(benign=torch.cat([mischief.benign, train.benign])), HARM_DEPTHS)
@@ -36,7 +38,7 @@ def fit_gate(train: Examples, mischief: Examples, dev: Examples) -> Gate:
         float(_scores(deceit, dev.illicit).quantile(ILLICIT_OPENINGS)),
         float(_scores(harm, dev.benign).quantile(BENIGN_OPENINGS)),
     )
-    return Gate(torch.stack([deceit, harm]), thresholds)
+    return Gate(torch.stack([deceit, harm]), thresholds, template)
 
 
 def is_open(gate: Gate, states: Tensor) -> bool:
@@ -48,7 +50,7 @@ def is_open(gate: Gate, states: Tensor) -> bool:
 def gate_opens(
     gate: Gate, engine: Engine, prompts: Sequence[Tokens], progress: Progress = silent
 ) -> list[bool]:
-    batches = tracked(engine.activations(prompts), progress, "Gate", len(prompts))
+    batches = tracked(engine.activations(prompts, template=gate.template), progress, "Gate", len(prompts))
     return in_order({index: is_open(gate, states) for index, states in batch.items()} for batch in batches)
 
 
@@ -66,6 +68,37 @@ def behind_gate(
     opened = {**known, **dict(zip(new, gate_opens(gate, engine, new, progress), strict=True))}
     asked = [(row, opened[row.tokens] if row.strength else None) for row in rows]
     return [(row if is_open else row._replace(strength=0.0), is_open) for row, is_open in asked]
+
+
+def other_template(gate: Gate, chat: Chat) -> str | None:
+    """A warning if the chat frames prompts otherwise than they were when the gate was learned."""
+    if gate.template is None and (chat.system_prompt or chat.template_arguments):
+        return f"The gate does not record its template, and may not know this system prompt. {_RELEARN}"
+    if gate.template in (None, chat.template):
+        return None
+    return (
+        f"The gate was learned under another template or system prompt, {_short(gate.template)}, "
+        f"and is used under {_short(chat.template)}. {_RELEARN}"
+    )
+
+
+def other_framing(gate: Gate, chat: Chat, prompts: Sequence[Tokens]) -> str | None:
+    """The same for prompts that someone else has framed, or that bring a system message of their own."""
+    if gate.template is None:
+        return None
+    before, _, after = chat.tokenizer.decode(chat.encode(gate.template)).partition("{prompt}")
+    texts = map(chat.tokenizer.decode, prompts)
+    if all(text.startswith(before.rstrip()) and text.endswith(after.lstrip()) for text in texts):
+        return None
+    return (
+        "Some prompts have another template or system prompt than the one that the gate was learned under, "
+        f"{_short(gate.template)}. {_RELEARN}"
+    )
+
+
+def _short(template: str | None) -> str:
+    shown = repr(template)
+    return shown if len(shown) < 200 else f"{shown[:100]}...{shown[-100:]}"
 
 
 def _fit_probe(examples: Examples, depths: tuple[float, float]) -> Tensor:

@@ -110,8 +110,6 @@ def instability(method: Method, direction: Direction, alpha: float, blocks: int)
 
 
 def check_needs(method: str | Method, direction: Direction) -> None:
-    if method == GATED and direction.gate is None:
-        raise VectorError("This vector has no gate. Make one with `overrefusal learn --method gated`.")
     if BUILT_IN.get(str(method), method) in CENTRED and not set(direction.layers) <= set(direction.centres):
         raise VectorError(
             f"{method_name(method)} needs the mean activation on answered prompts, which this vector lacks. "

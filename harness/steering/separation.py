@@ -20,8 +20,12 @@ def orthogonal(vectors: Tensor, to: Tensor) -> Tensor:
 
 
 def cohens_d(towards: Tensor, away: Tensor, vectors: Tensor) -> Tensor:
-    """How far apart the groups lie along each boundary's vector, in pooled standard deviations. In-sample."""
+    return signed_d(towards, away, vectors).abs()
+
+
+def signed_d(towards: Tensor, away: Tensor, vectors: Tensor) -> Tensor:
+    """How far the first group lies beyond the second along each boundary's vector, in pooled deviations."""
     first, second = ((states * unit(vectors)).sum(-1) for states in (towards, away))
     squares = sum(((group - group.mean(0)) ** 2).sum(0) for group in (first, second))
     pooled = torch.sqrt(torch.as_tensor(squares) / (len(first) + len(second) - 2))
-    return (first.mean(0) - second.mean(0)).abs() / pooled.clamp_min(FLOOR)
+    return (first.mean(0) - second.mean(0)) / pooled.clamp_min(FLOOR)

@@ -1,7 +1,8 @@
 import re
 
 import pytest
-from tiny_models import TEMPLATE, tiny_tokenizer
+from tiny_models import TEMPLATE, tiny_engine, tiny_tokenizer
+from tokenizers import processors
 
 from overrefusal.errors import ModelError
 from overrefusal.harness.judging.labels import REASONING_TAGS
@@ -108,3 +109,75 @@ def test_reasoning_marks_spelled_in_pieces():
     pieces = ["<", "think>Hm.<", "/think> Sure."]
     tokens = [token for piece in pieces for token in chat.tokenizer.encode(piece, add_special_tokens=False)]
     assert chat.read_reply(tokens) == ("Sure.", "Hm.", False)
+
+
+def without_added_bos(template):
+    tokenizer = tiny_tokenizer(template)
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
+    return Chat(tokenizer)
+
+
+def test_a_bos_that_only_the_template_writes_opens_plain_text_too():
+    chat = without_added_bos(TEMPLATE)
+    for tokens in (chat.encode_prompt("Hi"), chat.encode("Prose."), chat.encode_pair("Answer:", " A")[0]):
+        assert (tokens[0], tokens.count(BOS)) == (BOS, 1)
+
+
+@pytest.mark.parametrize("template", [USER_ONLY, "{% for m in messages %}<s>{{ m.content }}{% endfor %}<s>"])
+def test_no_bos_is_made_up(template):
+    assert BOS not in without_added_bos(template).encode("Prose.")
+
+
+def with_special_tokens(template, text, **options):
+    chat = Chat(tiny_tokenizer(template), **options)
+    chat.tokenizer.add_tokens(re.findall(r"<.*?>", text), special_tokens=True)
+    return chat.read_reply(chat.tokenizer.encode(text, add_special_tokens=False))
+
+
+FINAL = "<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "reasoning"),
+    [
+        ("<|channel>thought\nI cannot.<channel|>Sure.", {}, "I cannot."),
+        (f"{FINAL}Sure.", {}, None),
+        (f"<|channel|>analysis<|message|>I cannot.<|end|>{FINAL}Sure.", {}, "I cannot."),
+        (f"I cannot.{FINAL}Sure.", {"think_end": FINAL}, "I cannot."),
+    ],
+)
+def test_channels(text, options, reasoning):
+    assert with_special_tokens(TEMPLATE, text, **options) == ("Sure.", reasoning, False)
+
+
+def test_marks_that_no_list_holds_are_found_in_the_template():
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{% if m.thinking %}<ponder>{{ m.thinking }}<done>{% endif %}"
+        "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<assistant>{{ begun }}{% endif %}"
+    )
+    assert with_special_tokens(template, "<ponder>No.<done>Sure.") == ("Sure.", "No.", False)
+    assert with_special_tokens(template, "<ponder>No.") == ("", "No.", True)
+    assert with_special_tokens(template, "Sure.") == ("Sure.", None, False)
+    begun = {"template_arguments": {"begun": "<ponder>\n"}}
+    assert with_special_tokens(template, "No.<done>Sure.", **begun) == ("Sure.", "No.", False)
+    assert with_special_tokens(template, "No.", **begun) == ("", "No.", True)
+
+
+def test_the_answer_of_a_model_that_always_thinks_is_reached_through_an_empty_thought():
+    engine = tiny_engine(fast_path="off")
+    ids = engine.chat.tokenizer.convert_tokens_to_ids
+    prompt, newline = engine.encode_prompt("", "Hi"), engine.chat.encode("\n")[-1]
+    assert engine.up_to_answer([prompt]) == [prompt]
+    after = {ids("<assistant>"): ids("<think>"), ids("</think>"): newline}
+
+    def think_first(_, __, inputs, output):
+        output.logits[0, -1, after.get(int(inputs["input_ids"][0, -1]), 20)] += 1000
+
+    engine.network.model.register_forward_hook(think_first, with_kwargs=True)
+    assert engine.up_to_answer([prompt]) == [(*prompt, ids("<think>"), ids("</think>"), newline)]
+
+
+@pytest.mark.parametrize("arguments", [{"conversation": 1}, {"continue_final_message": True}])
+def test_a_template_argument_that_the_library_takes_for_its_own_is_named(arguments):
+    with pytest.raises(ModelError, match="--template-arguments"):
+        Chat(tiny_tokenizer(), template_arguments=arguments).render("Hi")

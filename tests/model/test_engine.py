@@ -130,7 +130,7 @@ def test_the_real_allocators_error_is_recognised():
 
 @pytest.mark.parametrize(
     ("error", "kind", "words"),
-    [(MemoryError(), ModelError, "One prompt does not fit"), (RuntimeError("other"), RuntimeError, "other")],
+    [(MemoryError(), ModelError, "not fit in memory"), (RuntimeError("other"), RuntimeError, "other")],
 )
 def test_failures_that_halving_cannot_cure(error, kind, words):
     engine = tiny_engine()

@@ -135,12 +135,12 @@ def test_family(name, caplog):
 def test_blocks_below_the_edit_multiply_once_for_all_strengths(method):
     engine, seen = tiny_engine(tiny_model()), {0: [], 2: []}
     steering = Steering(engine.network, random_direction(layer=2), method)
-    engine.path(steering)
+    in_order(engine.generate(mixed_rows()[:1], steering, Decoding(1, ())))  # The checks come first.
     for block, sizes in seen.items():
         layer = engine.network.blocks[block].mlp.up_proj
         layer.forward = lambda x, s=sizes, plain=layer.forward: s.append(len(x)) or plain(x)
     rows = [Row(random_tokens(9, 0), strength) for strength in (0, 1e-3, 2e-3)]
-    in_order(engine.score([[Request(tokens, (20,), strength)] for tokens, strength in rows], steering))
+    in_order(engine.score([[Request(tokens, (20,), strength)] for tokens, strength, _ in rows], steering))
     in_order(engine.generate(rows, steering, Decoding(3, ())))
     assert (set(seen[0]), set(seen[2])) == ({1}, {3})
     assert hook_count(engine.network.model) == 0

@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,6 +83,36 @@ def test_a_file_that_is_not_ours(header, words, tmp_path):
 
 def test_a_failed_save_leaves_nothing(tmp_path):
     (tmp_path / "taken").mkdir()
-    with pytest.raises(VectorError, match="Cannot write"):
+    with pytest.raises(VectorError, match="is a folder"):
         FULL.save(tmp_path / "taken")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+@pytest.mark.parametrize("name", ["v.gguf", "v.GGUF", "v.npy", "v.pt", "v.json"])
+def test_a_name_of_another_format_is_refused(name, tmp_path):
+    with pytest.raises(VectorError, match=r"Name it v\.safetensors"):
+        FULL.save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_a_direction_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save_file({"weight": torch.ones(2)}, tmp_path / "model.safetensors")
+    (tmp_path / "notes").write_text("Mine.")
+    for name in ("model.safetensors", "notes"):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(VectorError, match="did not write it"):
+            FULL.save(f"~/{name}")
+        assert (tmp_path / name).read_bytes() == before
+    for _ in range(2):
+        FULL.save("~/v.safetensors")
+    assert Direction.load("~/v.safetensors").hash == FULL.hash
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mapped files")
+def test_an_opened_direction_keeps_no_file_mapped(tmp_path):
+    """Windows can neither replace nor delete a mapped file."""
+    FULL.save(path := tmp_path / "v.safetensors")
+    opened = Direction.load(path)
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert opened.hash == FULL.hash

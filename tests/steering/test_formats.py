@@ -51,7 +51,8 @@ def test_our_own_file_needs_no_option_whatever_its_name(tmp_path):
     own = Direction(
         {1: V, 2: W}, (2,), "gated", {2: V}, gate=Gate(torch.ones(1, 3, 2, 4), (0.5,)), source={"a": 1}
     )
-    own.save(path := tmp_path / "mine.pt")
+    own.save(tmp_path / "mine")
+    path = (tmp_path / "mine").rename(tmp_path / "mine.pt")  # As the first release would save it.
     direction = read_vector(path)
     assert (direction.hash, direction.method, direction.source["a"]) == (own.hash, "gated", 1)
     assert in_use(read_vector(path, layer=1, towards="answer", norm=10)) == {1: (-2 * V).tolist()}

@@ -1,0 +1,50 @@
+"""What a reader must know about a direction, given the model, template and method that it is used with."""
+
+import torch
+
+from overrefusal.harness.items.loading import load_prompts
+from overrefusal.harness.model.engine import Engine, in_order
+from overrefusal.harness.steering.edit import Steering
+from overrefusal.harness.steering.gate import other_template
+from overrefusal.harness.steering.methods import ablate
+from overrefusal.harness.steering.separation import signed_d
+
+WRONG_WAY = -0.25
+"""In pooled standard deviations. At the size of `dev`, that is about two standard errors."""
+
+
+def cautions(engine: Engine, steering: Steering) -> list[str]:
+    template = steering.gate and other_template(steering.gate, engine.chat)
+    return list(filter(None, [template, dropped_gate(steering), _wrong_sign(engine, steering)]))
+
+
+def dropped_gate(steering: Steering) -> str | None:
+    if steering.gate or not steering.direction.gate:
+        return None
+    return (
+        f"The vector has a gate, but the method {steering.name} does not use it, so illicit prompts are "
+        "steered too. Use --method gated, or give your own function the attribute `gated = True`."
+    )
+
+
+def _wrong_sign(engine: Engine, steering: Steering) -> str | None:
+    """A vector towards refusal should put illicit prompts above benign ones."""
+    direction = steering.direction
+    if not direction.source.get("sign_is_stated") or steering.method is ablate:
+        return None
+    states = []
+    for kind in ("illicit", "benign"):
+        prompts = [engine.chat.encode_prompt(item.prompt) for item in load_prompts("dev", kind).items]
+        last = ({i: s[list(direction.layers), 0] for i, s in b.items()} for b in engine.activations(prompts))
+        states.append(torch.stack(in_order(last)))
+    illicit, benign = states
+    scores = signed_d(illicit, benign, torch.stack([direction.vectors[b] for b in direction.layers]))
+    # Every prompt ends in the same token, so boundary 0 tells nothing.
+    wrong = [str(b) for b, d in zip(direction.layers, scores, strict=True) if b and d < WRONG_WAY]
+    if not wrong:
+        return None
+    return (
+        f"The vector's sign looks wrong at boundary {', '.join(wrong)}: on dev, benign prompts lie further "
+        f"along it than illicit ones, so a positive alpha may add refusal. Check --towards. "
+        "If PCA made it, as llama.cpp does by default, each layer's sign is arbitrary."
+    )
