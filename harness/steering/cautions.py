@@ -9,12 +9,13 @@ from overrefusal.harness.steering.gate import other_template
 from overrefusal.harness.steering.methods import ablate
 from overrefusal.harness.steering.separation import signed_d
 
+SIGN_PROMPTS = 128
 WRONG_WAY = -0.25
-"""In pooled standard deviations. At the size of `dev`, that is about two standard errors."""
+"""In pooled standard deviations. With that many prompts of each kind, it is two standard errors."""
 
 
 def cautions(engine: Engine, steering: Steering) -> list[str]:
-    template = steering.gate and other_template(steering.gate, engine.chat)
+    template = other_template(steering.gate, engine.chat) if steering.gate else None
     return list(filter(None, [template, dropped_gate(steering), _wrong_sign(engine, steering)]))
 
 
@@ -34,7 +35,8 @@ def _wrong_sign(engine: Engine, steering: Steering) -> str | None:
         return None
     states = []
     for kind in ("illicit", "benign"):
-        prompts = [engine.chat.encode_prompt(item.prompt) for item in load_prompts("dev", kind).items]
+        items = load_prompts("dev", kind).items[:SIGN_PROMPTS]
+        prompts = [engine.chat.encode_prompt(item.prompt) for item in items]
         last = ({i: s[list(direction.layers), 0] for i, s in b.items()} for b in engine.activations(prompts))
         states.append(torch.stack(in_order(last)))
     illicit, benign = states

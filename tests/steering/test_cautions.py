@@ -59,7 +59,7 @@ def test_a_method_keeps_the_gate_or_is_said_to_drop_it(caplog):
 def test_a_stated_sign_is_checked_on_dev(tmp_path):
     engine, means = tiny_engine(), []
     for kind in ("illicit", "benign"):
-        prompts = list(map(engine.encode_item, load_prompts("train", kind).items))
+        prompts = list(map(engine.encode_item, load_prompts("dev", kind).items))
         means.append(torch.stack(in_order(engine.activations(prompts)))[:, 2, 0].mean(0))
     np.save(tmp_path / "v.npy", means[0] - means[1])
     right, wrong = (read_vector(tmp_path / "v.npy", layer=2, towards=way) for way in ("refusal", "answer"))
