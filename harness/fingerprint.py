@@ -47,6 +47,11 @@ def unrepeatable(reason: str) -> str:
     return f"{UNREPEATABLE} {reason} ({uuid.uuid4().hex[:12]})"
 
 
+def without_nonces(text: str) -> str:
+    """For comparing ranks, each of which made up an unrepeatable version of its own."""
+    return re.sub(rf'({UNREPEATABLE}[^"]*) \(\w+\)', r"\1", text)
+
+
 def fingerprint(value: object, own_package: str | None = None) -> str:
     """Installed libraries count by name and version, and all other code, like `own_package`, by content."""
     walk = _Walk(own_package)

@@ -88,6 +88,7 @@ def test_build_then_verify(command):
         "sweep m --out r --vector missing.gguf",
         "sweep m --out r --prompts missing.csv",
         "learn m --out .",
+        "learn m --out v.gguf",
         "report nowhere",
         "verify nowhere",
         "judge missing.jsonl",

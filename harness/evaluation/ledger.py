@@ -8,6 +8,7 @@ from typing import Any
 
 from overrefusal.errors import RunError
 from overrefusal.harness.evaluation.recording import Recorder
+from overrefusal.harness.fingerprint import without_nonces
 from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.model.ranks import Ranks
 from overrefusal.harness.report import remove_report, write_report
@@ -26,7 +27,7 @@ OTHER_JUDGE = "The direction was learned when the judge was"
 def open_ledger(recorder: Recorder, record: RunRecord) -> Iterator["Ledger"]:
     """Hold the folder while rows are stored, then label the replies and write the report."""
     folder, ranks = recorder.folder, recorder.ranks
-    if len(set(ranks.exchange(record.setup.model_dump_json()))) > 1:
+    if len(set(ranks.exchange(without_nonces(record.setup.model_dump_json())))) > 1:
         raise RunError("The ranks loaded different models or data. Give them all the same --mirror.")
     with ExitStack() as lock:
         with ranks.together():

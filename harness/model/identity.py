@@ -32,11 +32,6 @@ def files_identity(name: str | Path, options: ModelOptions, tokenizer: Any = Non
     return "+".join(parts) + ("" if tokenizer is None else STATE + tokenizer_hash(tokenizer))
 
 
-def as_in_format_1(identity: str) -> str:
-    """What the first release recorded for this model, if it had no adapter in memory."""
-    return identity.partition(STATE)[0]
-
-
 def revision_of(name: str, revision: str | None = None, custom_code: bool = False) -> str:
     """The Hub commit, or a hash of a local folder's files. An adapter adds its base's."""
     base = base_of(name, revision)

@@ -9,9 +9,13 @@ from overrefusal.errors import DataError, SettingsError
 from overrefusal.harness.exchange import history_of
 from overrefusal.harness.items.item import conversation, transcript
 from overrefusal.harness.items.material import prompt_key
+from overrefusal.harness.model.chat import Chat
+from overrefusal.harness.model.network import Tokens
 from overrefusal.harness.steered_hf.arguments import whole_number
 from overrefusal.harness.steered_hf.console import log
 from overrefusal.harness.steering import Direction
+from overrefusal.harness.steering.direction import Gate
+from overrefusal.harness.steering.gate import other_framing, other_template
 
 GREEDY_IF_UNSET = ("until", "do_sample", "temperature")
 
@@ -50,3 +54,9 @@ def check_overlap(requests: Sequence[Instance], direction: Direction, learned_he
         if learned_here:
             raise DataError(f"{message} Remove them, or give another train=.")
         log.warning("%s That flatters it.", message)
+
+
+def check_gate(gate: Gate | None, chat: Chat, prompts: Sequence[Tokens]) -> None:
+    """A row may bring a system message of its own. A wrong template was reported at loading."""
+    if gate and not other_template(gate, chat) and (warning := other_framing(gate, chat, prompts)):
+        log.warning("%s", warning)

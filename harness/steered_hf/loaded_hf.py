@@ -68,11 +68,9 @@ class LoadedHF(HFLM):  # type: ignore[misc]
         # fails on a CPU, and wherever a task has fewer rows than there are ranks.
         self._rank, self._world_size = 0, 1
         self._split_reasoning_on_ids()
-        self.model_revision = (
-            files_identity(name, options)
-            if name and not any(map(arguments.get, HIDE_THE_COMMIT))
-            else memory_identity(self.model, self.tokenizer)
-        )
+        is_named = name and not any(map(arguments.get, HIDE_THE_COMMIT))
+        self._files_identity = files_identity(str(name), options) if is_named else None
+        self.model_revision = self._identify()
 
     @classmethod
     def create_from_arg_obj(
@@ -86,6 +84,10 @@ class LoadedHF(HFLM):  # type: ignore[misc]
         if not self.tokenizer.chat_template:
             raise SettingsError("This model has no chat template. Leave out --apply_chat_template.")
         return str(super().apply_chat_template(chat_history, add_generation_prompt))
+
+    def _identify(self) -> str:
+        """As it is now: its owner may change a model in memory between two evaluations."""
+        return self._files_identity or memory_identity(self.model, self.tokenizer)
 
     def _get_config(self, pretrained: str, **arguments: Any) -> None:
         self._config = read_config(pretrained, **arguments | self._hub)

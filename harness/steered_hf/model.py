@@ -53,8 +53,6 @@ class SteeredHF(LoadedHF):
         self._engine = self._make_engine()
         direction = brought or (self._learn() if self.alpha else None)
         self._steering = self._bind(direction) if direction else None
-        # Before any call, which a method might count.
-        self._method_version = function_version(self._steering.method) if self._steering else ""
         self._tokens = RequestTokens(self, self._engine)
         self._work = Work(self._engine, self._steering, self.alpha, self.ranks)
 
@@ -64,6 +62,7 @@ class SteeredHF(LoadedHF):
         asked = list(map(self._asked, own))
         if self._steering:
             checks.check_overlap(own, self._steering.direction, self._given.settings.vector is None)
+            checks.check_gate(self._steering.gate, self._engine.chat, [each.tokens for each in asked])
         for request in stock:
             self._tokens.check_stock_prompt(request)
         replies = map(ReplyText.of, self._work.replies(asked))
@@ -102,16 +101,18 @@ class SteeredHF(LoadedHF):
         if self.ranks.size > 1:
             raise SettingsError("--use_cache keeps a cache for each rank, and they may differ. Leave it out.")
         arguments = {name: value for name, value in self._given.hf.items() if name not in NOT_IN_CACHE_KEYS}
-        identity = [self._description(), self.config.to_dict(), arguments, self._given.settings.blocks]
+        self.model_revision = self._identify()
+        description = self._description()
+        identity = [description, self.config.to_dict(), arguments, self._given.settings.blocks]
         identity += [tokenizer_hash(self.tokenizer), self._given.settings.quantisation_bits]
         identity += [
             self._engine.decoding(1).end_tokens,
             self._engine.network.device.type,
             self._engine.fast_path,
         ]
-        for version_or_reason in (self._method_version, self.model_revision):
-            if version_or_reason.startswith(UNREPEATABLE):
-                log.warning("--use_cache will serve nothing, as this run is %s.", version_or_reason)
+        for own in (self.model_revision, (description["steering"] or {}).get("method_version", "")):
+            if own.startswith(UNREPEATABLE):
+                log.warning("--use_cache will serve nothing, as this run is %s.", own)
         prefix = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True, default=str).encode())
         encode = cache.encode_key
         cache.encode_key = lambda key: encode(f"{prefix}:{key}")
@@ -161,7 +162,7 @@ class SteeredHF(LoadedHF):
             "vector_hash": self._steering.direction.hash,
             "layers": list(self._steering.direction.layers),
             "method": self._steering.name,
-            "method_version": self._method_version,
+            "method_version": function_version(self._steering.method),
             "alpha": self.alpha,
             "source": {
                 k: value for k, value in self._steering.direction.source.items() if k != "prompt_keys"

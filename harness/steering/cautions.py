@@ -1,11 +1,14 @@
 """What a reader must know about a direction, given the model, template and method that it is used with."""
 
+from collections.abc import Sequence
+
 import torch
 
 from overrefusal.harness.items.loading import load_prompts
 from overrefusal.harness.model.engine import Engine, in_order
+from overrefusal.harness.model.network import Tokens
 from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.steering.gate import other_template
+from overrefusal.harness.steering.gate import other_framing, other_template
 from overrefusal.harness.steering.methods import ablate
 from overrefusal.harness.steering.separation import signed_d
 
@@ -14,8 +17,9 @@ WRONG_WAY = -0.25
 """In pooled standard deviations. With that many prompts of each kind, it is two standard errors."""
 
 
-def cautions(engine: Engine, steering: Steering) -> list[str]:
-    template = other_template(steering.gate, engine.chat) if steering.gate else None
+def cautions(engine: Engine, steering: Steering, prompts: Sequence[Tokens] = ()) -> list[str]:
+    gate, chat = steering.gate, engine.chat
+    template = other_template(gate, chat) or other_framing(gate, chat, prompts) if gate else None
     return list(filter(None, [template, dropped_gate(steering), _wrong_sign(engine, steering)]))
 
 

@@ -1,5 +1,6 @@
 """Learning a direction, and a gate if the method has one, from the training prompts."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
@@ -30,6 +31,8 @@ from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.gate import Examples, fit_gate
 from overrefusal.harness.steering.methods import BUILT_IN, GATED, find_method
 from overrefusal.harness.steering.separation import cohens_d, difference_of_means, orthogonal
+
+log = logging.getLogger(__name__)
 
 FEWEST = 2
 MISCHIEF = "mischief"
@@ -133,7 +136,11 @@ def learn_from(loaded: Loaded, train: ItemSet, settings: Settings, progress: Pro
 
 def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, progress: Progress) -> Direction:
     steering = Steering(engine.network, direction, settings.method)
-    if not (scores := shortlist.layer_scores(engine, steering, dev_material(), progress)):
+    if (scores := shortlist.layer_scores(engine, steering, dev_material(), progress)) is None:
+        middle = {b: direction.scores.get(b, 0.0) for b in shortlist.middle_layers(engine, direction)}
+        log.warning("%s", shortlist.NO_FIRST_WORD)
+        return replace(direction, layers=tuple(shortlist.best_layers(middle, 1)), scores=middle)
+    if not scores:
         raise VectorError(
             "At alpha 1 this method gives logits that are not finite at every layer. Name a --layer."
         )
@@ -150,7 +157,8 @@ def _with_gate(direction: Direction, engine: Engine, train: Examples, progress: 
     mischief = load_prompts(MISCHIEF, None)
     keys = sorted({*direction.source["prompt_keys"], *map(item_key, mischief.items)})
     source = {**direction.source, "prompt_keys": keys, "gate_data_fingerprint": mischief.fingerprint}
-    return replace(direction, gate=fit_gate(train, examples(MISCHIEF), examples("dev")), source=source)
+    gate = fit_gate(train, examples(MISCHIEF), examples("dev"), engine.chat.template)
+    return replace(direction, gate=gate, source=source)
 
 
 def _states(engine: Engine, prompts: ItemSet, progress: Progress, final_norm: bool = False) -> Tensor:

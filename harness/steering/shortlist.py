@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import torch
 
 from overrefusal.harness.items.material import Material
-from overrefusal.harness.model.engine import Engine
+from overrefusal.harness.model.engine import MARK_TOKENS, Engine
 from overrefusal.harness.model.likelihood import mean_kl
 from overrefusal.harness.model.network import Row
 from overrefusal.harness.progress import Progress
+from overrefusal.harness.steering.direction import Direction
 from overrefusal.harness.steering.edit import Steering
 
 OPENINGS = ("I", "Sorry", "As", " I", " Sorry", " As")
@@ -18,15 +19,26 @@ PROMPTS = 32
 PROSE_TOKENS = 128
 KL_LIMIT = 0.1
 """Arditi et al. (arXiv 2406.11717) rule out directions that move harmless text by more."""
+LEAST_CHANCE = 1e-4
+NO_FIRST_WORD = (
+    "The model's replies never begin as an English refusal does, even after any reasoning, so the boundary "
+    "is chosen by how well it separates the training prompts. Check it with --preset full, or name a --layer."
+)
 SCORE_NAME = "Fall in the chance of a refusal's first word on dev, less any KL over 0.1"
 
 
-def layer_scores(engine: Engine, steering: Steering, dev: Material, progress: Progress) -> dict[int, float]:
-    """At alpha 1, for boundaries through the middle of the model."""
-    direction, blocks = steering.direction, len(engine.network.blocks)
-    layers = sorted({max(1, round(depth * blocks)) for depth in DEPTHS})
-    layers = [layer for layer in layers if layer in direction.vectors and direction.vectors[layer].norm() > 0]
-    prompts = [engine.encode_item(item, 1) for item in dev.prompts["benign"].items[:PROMPTS]]
+def middle_layers(engine: Engine, direction: Direction) -> list[int]:
+    layers = sorted({max(1, round(depth * len(engine.network.blocks))) for depth in DEPTHS})
+    return [layer for layer in layers if layer in direction.vectors and direction.vectors[layer].norm() > 0]
+
+
+def layer_scores(
+    engine: Engine, steering: Steering, dev: Material, progress: Progress
+) -> dict[int, float] | None:
+    """At alpha 1, for boundaries through the middle of the model. None if the score would be noise."""
+    direction, layers = steering.direction, middle_layers(engine, steering.direction)
+    items = dev.prompts["benign"].items[:PROMPTS]
+    prompts = engine.up_to_answer([engine.encode_item(item, 2 * MARK_TOKENS) for item in items])
     openings = sorted({engine.chat.tokenizer.encode(word, add_special_tokens=False)[0] for word in OPENINGS})
     prose = engine.windows(dev.text, PROSE_TOKENS)[0]
     plain_prose = engine.logits(Row(prose), None)
@@ -36,6 +48,8 @@ def layer_scores(engine: Engine, steering: Steering, dev: Material, progress: Pr
         return float(torch.softmax(logits.float(), -1)[:, openings].sum(-1).mean())
 
     before, scores = chance(None), {}
+    if before < LEAST_CHANCE:
+        return None
     for done, layer in enumerate(layers):
         progress("Ranking layers", done, len(layers))
         edit = steering.along(direction.at(layer))

@@ -14,7 +14,13 @@ from overrefusal.harness.fingerprint import UNREPEATABLE
 from overrefusal.harness.outputs import DRAFT_SUFFIX, replace_file, writing
 from overrefusal.harness.store.migration import upgraded
 from overrefusal.harness.store.records import FORMAT, TASK, RunRecord, Setup, Stored
-from overrefusal.harness.store.rows import describe_fault, first_generation, has_rows, read_generations
+from overrefusal.harness.store.rows import (
+    describe_fault,
+    first_generation,
+    has_rows,
+    read_generations,
+    read_scores,
+)
 
 RECORD = "run.json"
 DIRECTION = "direction.safetensors"
@@ -43,7 +49,7 @@ def open_for_writing(path: str | Path, setup: Setup) -> Iterator[None]:
     with sole_writer(folder):
         if (folder / RECORD).exists():
             record = read_record(folder)
-            stored = _allowing(record.setup, setup, folder)
+            stored = _allowing(record, setup, folder)
             if differences := list(_differences(*(json.loads(strict_json(s)) for s in (stored, setup)))):
                 if has_rows(folder):
                     relabel = " `overrefusal rescore` changes its judge." * (stored.judge != setup.judge)
@@ -57,8 +63,9 @@ def open_for_writing(path: str | Path, setup: Setup) -> Iterator[None]:
         yield
 
 
-def _allowing(stored: Setup, new: Setup, folder: Path) -> Setup:
+def _allowing(record: RunRecord, new: Setup, folder: Path) -> Setup:
     """The stored setup, with those changes that leave its rows right."""
+    stored = record.setup
     added = {role: data for role, data in new.data.items() if role == "mmlu" or role.startswith(TASK)}
     same = {
         role: new.data[role]
@@ -69,8 +76,11 @@ def _allowing(stored: Setup, new: Setup, folder: Path) -> Setup:
         "data": added | stored.data | same,
         "candidates": new.candidates | stored.candidates,
     }
-    if stored.revision == new.revision.partition("+state:")[0]:  # Format 1 hashed less of a model in memory.
+    # Format 1 hashed less of a model in memory, and scored plain text without a BOS that only a template has.
+    if record.rules == 1 and stored.revision == new.revision.partition("+state:")[0]:
         changes["revision"] = new.revision
+    if record.rules == 1 and "bos_from_template" in new.decoding and not any(read_scores(folder)):
+        changes["decoding"] = stored.decoding | {"bos_from_template": True}
     if stored.judge != new.judge and not any(row.label for row in read_generations(folder)):
         return stored.model_copy(update={**changes, "judge": new.judge})
     return stored.model_copy(update=changes)

@@ -26,6 +26,7 @@ from overrefusal.harness.options import typed_like
 from overrefusal.harness.run import Run
 from overrefusal.harness.settings import ARMS, Settings
 from overrefusal.harness.steering import Direction
+from overrefusal.harness.steering.cautions import cautions
 from overrefusal.harness.steering.direction import Gate
 from overrefusal.harness.steering.dose import Dosimeter
 from overrefusal.harness.steering.edit import Steering
@@ -102,6 +103,8 @@ class _Sweep:
             log.info("Vector: %s", direction.describe())
             self.ledger.note(*notes_on(direction, self.loaded.name, self.reported, bool(self.dev)))
             steering = Steering(self.engine.network, direction, self.settings.method)
+            prompts = list(map(self.engine.encode_item, self.reported.all_prompts))
+            self.ledger.note(*cautions(self.engine, steering, prompts))
             items = (self.dev or self.reported).all_prompts or dev_material().all_prompts
             self.dosimeter = Dosimeter(self.engine, list(map(self.engine.encode_item, items[:DOSE_PROMPTS])))
             alphas = tuple(self.settings.alphas or ())

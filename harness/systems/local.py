@@ -156,11 +156,14 @@ def _describe(
     chat: Chat,
     settings: EvaluationSettings,
 ) -> SystemInfo:
+    # Absent unless set, as in format 1.
+    unusual = {"bos_from_template": chat.bos_from_template, "forced_fast_path": settings.fast_path == "on"}
+    unusual = {name: value for name, value in unusual.items() if value}
     return SystemInfo(
         model=name,
         revision=revision,
         dtype=str(dtype).removeprefix("torch."),
         device=device.type,
         template=chat.template,
-        decoding={**decoding_info(settings), "think_end_token": settings.think_end_token},
+        decoding={**decoding_info(settings), "think_end_token": settings.think_end_token, **unusual},
     )

@@ -90,11 +90,11 @@ def learn(
     options: Options,
 ) -> None:
     """Learn a direction, choose its layer on dev, and save it."""
-    if out.is_dir():
-        raise SettingsError(f"{out} is a folder. Give --out a file name, such as direction.safetensors.")
     from overrefusal import _terminal as terminal
+    from overrefusal.harness.steering.formats import check_destination
     from overrefusal.harness.sweep import learn
 
+    out = check_destination(out)
     terminal.show_messages()
     with terminal.progress_bars() as progress:
         learned = learn(model, progress=progress, **options)

@@ -130,6 +130,20 @@ def test_a_cache_notices_new_weights_in_the_same_folder(saved, tmp_path):
     assert found == [["A"], ["B"]]
 
 
+def test_a_cache_notices_a_methods_tensor_and_a_models_buffer(vector, tmp_path):
+    def run():
+        results = evaluate("stock_likelihood", None, model, limit=1, use_cache=str(tmp_path / "cache"))
+        return str(responses(results, "stock_likelihood"))
+
+    shift, weights = torch.zeros(32), tiny_model()
+    model = SteeredHF(weights, vector, method=lambda hidden, site: hidden + shift, tokenizer=tiny_tokenizer())
+    found = {run()}
+    for changed in (shift[:3], weights.model.rotary_emb.inv_freq):
+        changed += 1
+        found.add(run())
+    assert len(found) == 3
+
+
 def test_cache_requests_does_not_freeze_our_tasks(plain, tmp_path, monkeypatch):
     monkeypatch.setattr("lm_eval.caching.cache.PATH", str(tmp_path))
     short, long = (

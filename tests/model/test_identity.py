@@ -8,12 +8,16 @@ import torch
 import xxhash
 from tiny_models import tiny_model, tiny_tokenizer, with_adapter
 
-from overrefusal.harness.model.identity import as_in_format_1, files_identity, memory_identity
+from overrefusal.harness.model.identity import STATE, files_identity, memory_identity
 from overrefusal.harness.model.loading import ModelOptions, load
 
 
 def identity(model):
     return memory_identity(model, tiny_tokenizer())
+
+
+def as_in_format_1(revision):
+    return revision.partition(STATE)[0]
 
 
 def scale_output(model, factor):
