@@ -44,7 +44,7 @@ def read_own(name: str, mirror: Mirror) -> list[Row]:
 
 
 def read_earlier(name: str, version: str, columns: Collection[str], mirror: Mirror) -> list[Row]:
-    """An earlier release's file lists its rows in order, and gives only the id of one that is still in use."""
+    """An earlier release's file lists its rows in order, giving only the id of one that is still in use."""
     current = {row["id"]: row for row in read_own(name, mirror)}
     rows = (current.get(row["id"], {}) | row for row in read_own(f"{name}@{version}", mirror))
     return [{column: row.get(column) for column in columns} for row in rows]
