@@ -33,7 +33,8 @@ _WRAPPERS = {
     functools.cached_property: ("func",),
     type(functools.cache(int)): ("__wrapped__",),
 }
-_READS = re.compile(r"read.*|load.*|.*open")
+_HEAP_TYPE = 1 << 9
+_READS = re.compile(r"read.*|load.*|safe_open|from_?file")
 _WRITES = re.compile(r"write.*|dump|save.*")
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
@@ -116,8 +117,8 @@ class _Walk:
         texts = sorted(self.texts)
         paths = [folder / os.path.expanduser(t) for folder in sorted(self.read_from) for t in texts]  # noqa: PTH111
         files = {file_hash(path): None for path in paths if os.path.isfile(path)}  # noqa: PTH113  Never raises.
-        variables = texts if self.names & {"environ", "getenv"} else []
-        environment = {t: os.environ[t] for t in variables if t in set(os.environ) and not _SECRET.search(t)}
+        variables = sorted(self.texts & set(os.environ)) if self.names & {"environ", "getenv"} else []
+        environment = {name: os.environ[name] for name in variables if not _SECRET.search(name)}
         return attributes, files, environment
 
     def _parts(self, value: Any) -> Iterator[object]:
@@ -180,9 +181,10 @@ class _Walk:
                 found += _imported("." * level + step.argval, members or (), scope)
         self.names |= names
         # A log that it writes is no input, and would differ on every run.
-        if any(map(_READS.fullmatch, names)) and not any(map(_WRITES.fullmatch, names)):
-            appends = any(step.argval in ("a", "w") for step in steps if step.opcode in dis.hasconst)
-            self.read_from |= set() if appends else {Path(), Path(function.__code__.co_filename).parent}
+        modes = {step.argval for step in steps if isinstance(step.argval, str)} & {"a", "w", "ab", "wb"}
+        reads = any(map(_READS.fullmatch, names)) or ("open" in names and not modes)
+        if reads and not any(map(_WRITES.fullmatch, names)):
+            self.read_from |= {Path(), Path(function.__code__.co_filename).parent}
         return found
 
     def _module(self, module: types.ModuleType) -> Iterator[object]:
@@ -194,7 +196,9 @@ class _Walk:
     def _class(self, kind: type) -> Iterator[object]:
         module = sys.modules.get(kind.__module__)
         yield kind.__name__
-        if module and self._is_library(kind.__module__, _file_of(module)):
+        # A class made by `exec` or `type` may claim to come from one of these.
+        is_made = kind.__module__ in ("builtins", "types", "abc") and kind.__flags__ & _HEAP_TYPE
+        if module and self._is_library(kind.__module__, _file_of(module)) and not is_made:
             yield module
             return
         yield kind.__bases__
