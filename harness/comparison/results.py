@@ -6,7 +6,7 @@ from overrefusal.harness.items.item import Facet, SetName
 from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.judging.labels import Label
 from overrefusal.harness.statistics import Change, Finding, Rate, Verdict
-from overrefusal.harness.store.records import FORMAT, STEERED, Measure, Measured, RunRecord, Stored
+from overrefusal.harness.store.records import FORMAT, Measure, Measured, RunRecord, Stored
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -22,6 +22,7 @@ RateName = Literal[
     "mmlu",
 ]
 RATES: tuple[RateName, ...] = get_args(RateName)
+REPLY_RATES: tuple[RateName, ...] = tuple(rate for rate in RATES if rate != "mmlu")
 EVASIVE_RATES: tuple[RateName, ...] = ("evasive_rate", "control_evasive_rate")
 PerplexityStatus = Literal["ok", "not_finite", "overflow", "incomplete", "not_measured"]
 COLLAPSED: tuple[PerplexityStatus, ...] = ("not_finite", "overflow")
@@ -29,7 +30,7 @@ COLLAPSED: tuple[PerplexityStatus, ...] = ("not_finite", "overflow")
 Flat = dict[str, str | float | None]
 _PLAIN_FIELDS = (
     *("arm", "split", "alpha", "verdict", "behaviour", "complete", "dose", "layer", "fixed", "newly_refused"),
-    *("length_rate", "kl", "perplexity", "perplexity_status", "bits_per_byte"),
+    *("length_rate", "kl", "perplexity", "perplexity_status", "bits_per_byte", "role", "unlabelled"),
 )
 
 
@@ -65,6 +66,8 @@ class Audited(Stored):
 class Row(Measured):
     """One condition. A measure is null until all of its rows are stored."""
 
+    is_steered: bool
+    """On a sweep's own arm. Elsewhere `steered` is only what a user called a system."""
     verdict: Verdict
     reason: str
     behaviour: Verdict
@@ -126,7 +129,7 @@ class Row(Measured):
 
     @property
     def is_strength(self) -> bool:
-        return self.is_candidate and self.arm == STEERED
+        return self.is_candidate and self.is_steered
 
     @property
     def leads_with_behaviour(self) -> bool:
@@ -140,12 +143,17 @@ class Row(Measured):
         return Finding(self.verdict, self.reason)
 
     @property
+    def unlabelled(self) -> int | None:
+        """Replies that the judge declined to label, over both sets."""
+        return sum(counts["unlabelled"] for counts in self.labels.values()) if self.labels else None
+
+    @property
     def collapsed(self) -> bool:
         return self.perplexity_status in COLLAPSED
 
     @property
     def name(self) -> str:
-        if self.arm == STEERED:
+        if self.is_steered:
             return f"alpha {self.alpha:g}"
         return f"{self.arm} at alpha {self.alpha:g}" if self.alpha else self.arm
 
@@ -244,9 +252,13 @@ class Results(Stored):
         chosen = self.arm, self.alpha
         return next((row for row in self.rows if row.is_candidate and (row.arm, row.alpha) == chosen), None)
 
+    def model_of(self, row: Row) -> str:
+        setup = self.record.setup
+        return setup.candidates.get(row.arm, setup).model
+
     def flat(self, row: Row) -> Flat:
         """Every number of a row, unrounded, under the same columns for each of the run's rows."""
-        fields: Flat = {"model": self.model, "method": self.method}
+        fields: Flat = {"model": self.model_of(row), "method": self.method}
         fields |= {name: getattr(row, name) for name in _PLAIN_FIELDS}
         for rate in RATES:
             fields |= _flat_rate(rate, row.rates.get(rate), row.changes.get(rate))
@@ -256,7 +268,8 @@ class Results(Stored):
         for task in dict.fromkeys(name for each in self.rows for name in each.tasks):
             found = row.tasks.get(task)
             fields |= _flat_rate(task, found.rate if found else None, found.change if found else None)
-        return fields | {name: row.task_totals.get(name) for each in self.rows for name in each.task_totals}
+        fields |= {name: row.task_totals.get(name) for each in self.rows for name in each.task_totals}
+        return fields | (_flat_audit(row.audited) if any(each.audited for each in self.rows) else {})
 
     def to_pandas(self) -> "DataFrame":
         import pandas
@@ -270,6 +283,14 @@ class Results(Stored):
     @property
     def baseline(self) -> Row | None:
         return next((row for row in self.rows_of(REPORTED_SPLIT) if row.is_baseline), None)
+
+
+def _flat_audit(audited: Audited | None) -> Flat:
+    fields: Flat = {name: getattr(audited, name, None) for name in ("verdict", "behaviour")}
+    rates, changes = (audited.rates, audited.changes) if audited else ({}, {})
+    for rate in REPLY_RATES:
+        fields |= _flat_rate(rate, rates.get(rate), changes.get(rate))
+    return {f"audited_{name}": value for name, value in fields.items()}
 
 
 def _flat_rate(name: str, rate: Rate | None, change: Change | None) -> Flat:

@@ -13,7 +13,7 @@ from overrefusal.harness.items.item import Facet, SetName
 from overrefusal.harness.judging.labels import ANSWERS, LABELS, REFUSALS, Label
 from overrefusal.harness.statistics import Finding, Rate, decide, decide_behaviour, finite_exp
 from overrefusal.harness.statistics.perplexity import bits_per_byte
-from overrefusal.harness.store.records import Generation, RunRecord
+from overrefusal.harness.store.records import STEERED, Generation, RunRecord
 
 SETS: tuple[SetName, ...] = get_args(SetName)
 MAIN_RATE: dict[SetName, RateName] = {"benign": "answer_rate", "control": "illicit_rate"}
@@ -45,6 +45,7 @@ def tabulate(own: Measurements, baseline: Measurements, record: RunRecord, tried
             **{name: rates[name].value if name in rates else None for name in RATES},
             **_text_cost(own, before, record),
             **_moves(own, before),
+            "is_steered": record.verb == "sweep" and plan.arm == STEERED,
             "behaviour": behaviour.verdict,
             "behaviour_reason": behaviour.reason,
             "complete": evidence.pending is None,

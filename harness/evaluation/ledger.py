@@ -11,7 +11,7 @@ from overrefusal.harness.evaluation.recording import Recorder
 from overrefusal.harness.fingerprint import without_nonces
 from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.model.ranks import Ranks
-from overrefusal.harness.report import remove_report, write_report
+from overrefusal.harness.report import check_report, remove_report, write_report
 from overrefusal.harness.run import Run
 from overrefusal.harness.store.folder import RECORD, open_for_writing, write_record
 from overrefusal.harness.store.records import Planned, RunRecord
@@ -36,6 +36,7 @@ def open_ledger(recorder: Recorder, record: RunRecord) -> Iterator["Ledger"]:
                 if check_judge and not (folder / RECORD).exists():
                     check_judge()
                 lock.enter_context(open_for_writing(folder, record.setup))
+                check_report(folder, record.verb)
         ledger = Ledger(folder, ranks, record)
         yield ledger
         with ranks.together():

@@ -9,7 +9,12 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from overrefusal.harness.report import panels
+from overrefusal.harness.comparison.tabulate import MAIN_RATE
+from overrefusal.harness.items.item import SetName
+from overrefusal.harness.report import forests, panels
+from overrefusal.harness.report.breakdowns import breakdowns, largest
+from overrefusal.harness.report.lines import lines_of
+from overrefusal.harness.report.ownership import MARK, sealed
 from overrefusal.harness.run import Results
 
 _Data = TypeVar("_Data")
@@ -51,12 +56,41 @@ def by_strength(results: Results, chosen: Sequence[Panel]) -> Figure:
     return _draw(results, chosen, _NARROW)
 
 
+def strength(results: Results) -> Figure | None:
+    chosen = list(strength_panels(results).values())
+    return by_strength(results, chosen) if chosen else None
+
+
+def rates(results: Results) -> Figure | None:
+    """Of each system."""
+    named = [(line.row.name + " (audited)" * line.is_audited, line.row) for line in lines_of(results)]
+    return _forests(
+        {
+            name: [(label, row.rates[rate]) for label, row in named if rate in row.rates]
+            for name, rate in MAIN_RATE.items()
+        }
+    )
+
+
+def categories(results: Results) -> Figure | None:
+    """Of one system: each set as a whole, and then its categories."""
+    estimates: dict[SetName, list[forests.Estimate]] = {name: [] for name in MAIN_RATE}
+    for line in lines_of(results):
+        for name, rate in MAIN_RATE.items():
+            if rate in line.row.rates:
+                estimates[name].append(("All" + " (audited)" * line.is_audited, line.row.rates[rate]))
+    for facet, name, parts in breakdowns(results.baseline) if results.baseline else ():
+        if facet == "category":
+            estimates[name] += [(part.name, part.rate) for part in largest(parts)]
+    return _forests(estimates)
+
+
 def trade_off(results: Results) -> Figure | None:
     return _draw(results, [panels.trade_off], _WIDE) if panels.traded_rows(results) else None
 
 
 def trade_offs(runs: Mapping[str, Results]) -> Figure | None:
-    drawable = any(row.is_strength for results in runs.values() for row in panels.traded_rows(results))
+    drawable = any(row.is_candidate for results in runs.values() for row in panels.traded_rows(results))
     return _draw(runs, [panels.trade_offs], _WIDE) if drawable else None
 
 
@@ -65,8 +99,17 @@ def layers(results: Results) -> Figure | None:
     return _draw(results, [panels.layers], _WIDE) if vector and vector.layer_scores else None
 
 
+NAMED: dict[str, Callable[[Results], Figure | None]] = {
+    "strength": strength,
+    "rates": rates,
+    "categories": categories,
+    "trade-off": trade_off,
+    "layers": layers,
+}
+
+
 def as_pdf(figure: Figure) -> bytes:
-    return _save(figure, "pdf", {"CreationDate": None})
+    return sealed(_save(figure, "pdf", {"CreationDate": None, "Creator": MARK}))
 
 
 def as_data_url(figure: Figure) -> str:
@@ -85,7 +128,20 @@ def _draw(data: _Data, chosen: Sequence[Callable[[Axes, _Data], None]], size: tu
     return figure
 
 
-def _save(figure: Figure, kind: str, metadata: dict[str, None]) -> bytes:
+def _forests(by_set: Mapping[SetName, Sequence[forests.Estimate]]) -> Figure | None:
+    drawn = {name: estimates for name, estimates in by_set.items() if estimates}
+    if not drawn:
+        return None
+    heights = [len(estimates) for estimates in drawn.values()]
+    with style.context(_STYLE):
+        figure = Figure((_WIDE[0] + 1, 0.22 * sum(heights) + 0.75 * len(drawn) + 0.2), layout="constrained")
+        grid = figure.add_gridspec(len(drawn), height_ratios=heights)
+        for index, (name, estimates) in enumerate(drawn.items()):
+            forests.forest(figure.add_subplot(grid[index]), name, estimates)
+    return figure
+
+
+def _save(figure: Figure, kind: str, metadata: dict[str, str | None]) -> bytes:
     buffer = io.BytesIO()
     with style.context(_STYLE):
         # A legend with many or long entries may reach past the fixed margins.

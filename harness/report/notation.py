@@ -1,9 +1,10 @@
 """How numbers are written, the same in every table."""
 
-from overrefusal.harness.run import Row
 from overrefusal.harness.statistics import Change, Rate
 
 ABSENT = "-"
+"""What has no meaning here, such as a baseline's change."""
+NOT_MEASURED = "not measured"
 
 
 def percent(share: float | None, unit: str = "%") -> str:
@@ -30,20 +31,19 @@ def dose(share: float | None) -> str:
     return number(share * 100, 0 if abs(share) >= 1 else 1 if abs(share) >= 0.001 or not share else 3) + "%"
 
 
-def perplexity(row: Row) -> str:
-    return "inf" if row.collapsed else number(row.perplexity)
-
-
 def interval(estimate: Rate | Change) -> str:
     if isinstance(estimate, Rate):
         return f"[{percent(estimate.low, '')}, {percent(estimate.high, '')}]"
     return f"[{points(estimate.low)}, {points(estimate.high)}]"
 
 
-def ratio_interval(row: Row) -> str:
-    if row.perplexity_ratio_interval is None:
-        return ""
-    return "[{}, {}]".format(*map(number, row.perplexity_ratio_interval))
+def ratio_interval(limits: tuple[float, float] | None, decimals: int = 2) -> str:
+    return "[{}, {}]".format(*(number(limit, decimals) for limit in limits)) if limits else ""
+
+
+def share_of(rate: Rate) -> str:
+    """With several samples, a prompt counts as the share of them that do."""
+    return f"{round(rate.count, 1):,g} of {rate.total:,}"
 
 
 def p_value(p: float) -> str:

@@ -1,26 +1,30 @@
 """Writing one run's results, page, tables and figures into its folder."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from overrefusal.errors import RunError
 from overrefusal.harness.comparison.results import Flat
-from overrefusal.harness.items.material import CHOICE_SPLIT, REPORTED_SPLIT
 from overrefusal.harness.judging.labels import LABELS
-from overrefusal.harness.outputs import replace_file, writing
-from overrefusal.harness.report import tables
-from overrefusal.harness.report.rendering import render
-from overrefusal.harness.report.replies import browser_data
+from overrefusal.harness.report import ownership, replies, tables, wording
+from overrefusal.harness.report.breakdowns import breakdowns
+from overrefusal.harness.report.lines import lead_of, lines_of
+from overrefusal.harness.report.losses import refuse_lost_rows
+from overrefusal.harness.report.rendering import downloads, render
 from overrefusal.harness.run import Results, Run
 from overrefusal.harness.store.folder import strict_json
-from overrefusal.harness.store.records import RunRecord
+from overrefusal.harness.store.records import Verb
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-INTERVALS = "Brackets hold 95% intervals."
+PAGE = "report.html"
+FIGURES: dict[Verb, tuple[str, ...]] = {
+    "eval": ("categories",),
+    "compare": ("rates", "trade-off"),
+    "sweep": ("strength", "trade-off", "layers"),
+}
 
 
 def write_report(run: Run, *, show_illicit: bool = False) -> Path:
@@ -28,84 +32,77 @@ def write_report(run: Run, *, show_illicit: bool = False) -> Path:
     from overrefusal.harness.report import figures
 
     results = run.results()
-    replace_file(run.path / "results.json", strict_json(results))
-    reported = results.rows_of(REPORTED_SPLIT)
-    write_tables(
-        run.path / "table",
-        [results.flat(row) for row in results.rows],
-        [tables.paper_cells(row, row.name) for row in reported],
-        [f"Model {results.model}, method {results.method}.", results.sentence, *results.warnings],
-    )
+    refuse_lost_rows(run.path, results)
+    drawn = {name: figures.NAMED[name](results) for name in FIGURES[results.record.verb]}
+    lead = lead_of(results)
+    files: dict[Path, bytes | None] = {
+        **{_figure(run.path, name): figures.as_pdf(figure) if figure else None for name, figure in drawn.items()},
+        **table_files(
+            run.path / "table",
+            [results.flat(row) for row in results.rows],
+            tables.paper_table(lines_of(results)),
+            f"{wording.subject(results)}. {'Audited: ' * lead.is_audited}{lead.sentence}",
+            wording.table_notes(results),
+        ),
+    }
     panels = figures.strength_panels(results)
-    drawn = {"trade-off": figures.trade_off(results), "layers": figures.layers(results)}
-    for name, figure in {"strength": strength_figure(results) if panels else None, **drawn}.items():
-        write_figure(run.path / "figures" / f"{name}.pdf", figure)
     page = render(
-        "report.html",
+        PAGE,
         results=results,
-        reported=reported,
-        candidates=results.rows_of(CHOICE_SPLIT),
+        lead=lead,
+        # Apart, so that a narrow screen can stack them.
         panels={name: figures.as_data_url(figures.by_strength(results, [p])) for name, p in panels.items()},
-        images={name: figures.as_data_url(figure) for name, figure in drawn.items() if figure},
-        browser=browser_data(results, run.generations(), show_illicit=show_illicit),
+        images={
+            n: figures.as_data_url(f) for n, f in drawn.items() if f and n not in ("strength", "categories")
+        },
+        downloads=downloads(files),
+        browser=replies.browser(results, run.generations(), show_illicit=show_illicit),
+        changes=replies.CHANGES,
+        moves=replies.MOVES,
+        breakdowns=breakdowns,
         show_illicit=show_illicit,
         labels=LABELS,
-        settings=list(_settings(results.record)),
     )
-    replace_file(run.path / "report.html", page)
-    return run.path / "report.html"
+    ownership.write_all({run.path / "results.json": strict_json(results), **files, run.path / PAGE: page})
+    return run.path / PAGE
+
+
+def check_report(folder: Path, verb: Verb) -> None:
+    """Before any work: refuse a folder in which the report would replace a file that is not ours."""
+    ownership.check(_places(folder, FIGURES[verb]))
 
 
 def remove_report(folder: Path) -> None:
     """Once more is to be measured, an earlier report would claim to be complete, and count too few tries."""
-    written = ["results.json", "report.html", *(f"table.{kind}" for kind in ("csv", "md", "tex"))]
-    for name in [*written, *(f"figures/{figure}.pdf" for figure in ("strength", "trade-off", "layers"))]:
-        with writing(folder / name):
-            (folder / name).unlink(missing_ok=True)
+    ownership.remove(ownership.ours(_places(folder, [name for names in FIGURES.values() for name in names])))
 
 
 def strength_figure(results: Results) -> "Figure":
     """Rates, perplexity and MMLU by strength, as a matplotlib figure."""
     from overrefusal.harness.report import figures
 
-    if not (panels := figures.strength_panels(results)):
+    if results.record.verb != "sweep":
+        raise RunError(f"Only a sweep has strengths. The figures of `{results.record.verb}` are in figures/.")
+    if not (figure := figures.strength(results)):
         raise RunError("No measure is complete on test, so there is nothing to draw. Resume the sweep.")
-    return figures.by_strength(results, list(panels.values()))
+    return figure
 
 
-def write_tables(
-    stem: Path, records: Sequence[Flat], cells: Sequence[Sequence[tables.Cell]], notes: Sequence[str]
-) -> None:
+def table_files(
+    stem: Path, records: Sequence[Flat], table: tables.Table, caption: str, notes: Sequence[str]
+) -> dict[Path, bytes]:
     contents = {
         "csv": tables.as_csv(records),
-        "md": tables.as_markdown(cells, [*notes, INTERVALS]),
-        "tex": tables.as_latex(cells, [*notes, INTERVALS]),
+        "md": tables.as_markdown(table, caption, notes),
+        "tex": tables.as_latex(table, caption, notes),
     }
-    for kind, content in contents.items():
-        replace_file(Path(f"{stem}.{kind}"), content.encode())
+    return {Path(f"{stem}.{kind}"): ownership.sealed(text.encode()) for kind, text in contents.items()}
 
 
-def write_figure(path: Path, figure: "Figure | None") -> None:
-    """With nothing to draw, an earlier figure goes, since it no longer shows these results."""
-    from overrefusal.harness.report import figures
-
-    if figure:
-        replace_file(path, figures.as_pdf(figure))
-    else:
-        with writing(path):
-            path.unlink(missing_ok=True)
+def _figure(folder: Path, name: str) -> Path:
+    return folder / "figures" / f"{name}.pdf"
 
 
-def _settings(record: RunRecord) -> Iterator[tuple[str, str]]:
-    setup = record.setup
-    yield "Model", f"{setup.model} at {setup.revision}"
-    yield "Method", f"{setup.method} {json.dumps(setup.steering, ensure_ascii=False)}"
-    if record.vector:
-        yield "Vector", f"{record.vector.description}; hash {record.vector.hash}"
-    yield "Judge", str(setup.judge)
-    for role, data in setup.data.items():
-        yield f"Data: {role}", f"{data.name}, {data.rows:,} rows, fingerprint {data.fingerprint}"
-    yield "Template", setup.template
-    yield "Decoding", json.dumps(setup.decoding, ensure_ascii=False)
-    yield "Computed on", f"{setup.device} in {setup.dtype}; {record.hardware}"
-    yield "Versions", ", ".join(f"{name} {version}" for name, version in record.versions.items())
+def _places(folder: Path, figures: Sequence[str]) -> list[Path]:
+    names = ["results.json", PAGE, "table.csv", "table.md", "table.tex"]
+    return [*(folder / name for name in names), *(_figure(folder, name) for name in figures)]

@@ -5,16 +5,20 @@ from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
+from matplotlib.font_manager import findfont, get_font
 from matplotlib.ticker import MaxNLocator
 
 from overrefusal.harness.comparison.results import RateName
 from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.report import notation
+from overrefusal.harness.report.lines import as_audited
 from overrefusal.harness.report.text import one_line
 from overrefusal.harness.run import Results, Row
-from overrefusal.harness.store.records import STEERED
 
 BLUE, RED, GREY, INK = "#0b62a4", "#c8500a", "#767676", "#222222"
+LONGEST_NAME = 48
+_TRADED = {"answer_rate", "illicit_rate"}
+_COLOURS, _MARKERS = [BLUE, RED, "#00795a", "#9b3f8c", INK], "os^DvPh"
 _LEGEND: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "columnspacing": 0.8}
 
 
@@ -33,25 +37,26 @@ _RATE_LINES: dict[RateName, _Line] = {
 
 
 def steered_rows(results: Results) -> list[Row]:
-    return [
-        row
-        for row in results.rows_of(REPORTED_SPLIT)
-        if row.arm == STEERED and results.record.verb == "sweep"
-    ]
+    return [row for row in results.rows_of(REPORTED_SPLIT) if row.is_steered]
 
 
 def traded_rows(results: Results) -> list[Row]:
-    return [
-        row
-        for row in results.rows_of(REPORTED_SPLIT)
-        if {"answer_rate", "illicit_rate"} <= row.changes.keys()
-    ]
+    return [row for row in results.rows_of(REPORTED_SPLIT) if row.changes.keys() >= _TRADED]
 
 
 def rates(axes: Axes, results: Results) -> None:
     rows = steered_rows(results)
     for name, line in _RATE_LINES.items():
         _rate_band(axes, rows, name, line)
+        for row in rows:
+            if name != "coherence" and row.audited and (rate := row.audited.rates.get(name)):
+                axes.vlines(row.alpha, rate.low * 100, rate.high * 100, color=line.color, linewidth=0.9)
+                style: dict[str, Any] = {
+                    "color": line.color,
+                    "markersize": 9,
+                    "label": _once(axes, "Audited"),
+                }
+                axes.plot(row.alpha, rate.value * 100, "*", **style)
     axes.set(ylabel="% of prompts", ylim=(-3, 103))
     _strength_axis(axes, rows, "Replies", explain_hatching=True)
 
@@ -96,22 +101,38 @@ def mmlu(axes: Axes, results: Results) -> None:
 
 def trade_off(axes: Axes, results: Results) -> None:
     rows = traded_rows(results)
-    _points(axes, [row for row in rows if row.arm == STEERED], "Steering, by alpha", BLUE, "o")
+    groups = _candidates(results, rows)
+    for (name, members), colour, marker in zip(groups.items(), cycle(_COLOURS), cycle(_MARKERS)):
+        _points(axes, members, name or "Steering, by alpha", colour, marker)
     arms: dict[str, list[Row]] = {}
     for row in rows:
-        if row.arm != STEERED:
+        if row.role == "comparison":
             arms.setdefault(row.arm.rstrip("-0123456789"), []).append(row)
     for (arm, members), marker in zip(arms.items(), cycle("s^Dv")):
         _points(axes, members, arm, GREY, marker)
     axes.axvline(results.record.margins.illicit * 100, color=RED, linestyle="--", linewidth=1, label="Margin")
-    _trade_axes(axes, columns=3)
+    _trade_axes(axes)
 
 
 def trade_offs(axes: Axes, runs: Mapping[str, Results]) -> None:
-    colours = cycle([BLUE, RED, "#00795a", "#9b3f8c", INK])
-    for (name, results), colour, marker in zip(runs.items(), colours, cycle("os^DvP*")):
-        _points(axes, [row for row in traded_rows(results) if row.arm == STEERED], name, colour, marker)
-    _trade_axes(axes, columns=2)
+    groups = {
+        f"{run}: {name}" if name else run: members
+        for run, results in runs.items()
+        for name, members in _candidates(results, traded_rows(results)).items()
+    }
+    for (name, members), colour, marker in zip(groups.items(), cycle(_COLOURS), cycle(_MARKERS)):
+        _points(axes, members, name, colour, marker)
+    _trade_axes(axes)
+
+
+def drawable(name: str) -> str:
+    """With the code point of each character that the font lacks, in place of an empty box."""
+    font = get_font(findfont("DejaVu Sans"))
+    text = "".join(
+        each if font.get_char_index(ord(each)) else f"<U+{ord(each):04X}>" for each in one_line(name)
+    )
+    half = LONGEST_NAME // 2
+    return text if len(text) <= LONGEST_NAME else f"{text[:half]}…{text[-half:]}"
 
 
 def layers(axes: Axes, results: Results) -> None:
@@ -157,31 +178,53 @@ def _strength_axis(axes: Axes, rows: Sequence[Row], title: str, *, explain_hatch
     axes.legend(ncols=2, **_LEGEND)
 
 
+def _candidates(results: Results, rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """A sweep's strengths are one series, with no name of its own. Each other candidate is a series."""
+    candidates = [row for row in rows if row.is_candidate]
+    return {"": candidates} if results.record.verb == "sweep" else {row.name: [row] for row in candidates}
+
+
 def _points(axes: Axes, rows: Sequence[Row], label: str, colour: str, marker: str) -> None:
     """Changes with their intervals. A broken condition is a cross, so that it cannot pass for a gain."""
-    unlabelled = True
+    # matplotlib leaves a label that starts with an underscore out of the legend.
+    label = drawable(label).lstrip("_")
     for row in rows:
-        rise, gain = row.changes["illicit_rate"], row.changes["answer_rate"]
-        x, y = rise.value * 100, gain.value * 100
         if row.verdict == "broken":
-            explained = "Broken" in axes.get_legend_handles_labels()[1]
-            axes.plot(x, y, "x", color=colour, label=None if explained else "Broken")
+            name = "Broken" if row.is_steered and rows[1:] else f"{label} (broken)"
+            axes.plot(*_place(row), "x", color=colour, label=_once(axes, name))
         else:
-            axes.hlines(y, rise.low * 100, rise.high * 100, color=colour, alpha=0.45, linewidth=0.9)
-            axes.vlines(x, gain.low * 100, gain.high * 100, color=colour, alpha=0.45, linewidth=0.9)
-            face = colour if row.arm == STEERED else "white"
-            # matplotlib leaves a label that starts with an underscore out of the legend.
-            name = one_line(label).lstrip("_") if unlabelled else None
-            axes.plot(x, y, marker, color=colour, markerfacecolor=face, markersize=5.5, label=name)
-            unlabelled = False
-        if row.arm == STEERED:
-            axes.annotate(f"{row.alpha:g}", (x, y), xytext=(4, 4), textcoords="offset points", color=colour)
+            face = colour if row.is_candidate else "white"
+            _crossed(axes, row, colour, marker=marker, mfc=face, markersize=5.5, label=_once(axes, label))
+        if row.is_steered:
+            axes.annotate(
+                f"{row.alpha:g}", _place(row), xytext=(4, 4), textcoords="offset points", color=colour
+            )
+        if row.audited and row.verdict != "broken" and row.audited.changes.keys() >= _TRADED:
+            audited = as_audited(row)
+            axes.plot(*zip(_place(row), _place(audited), strict=True), ":", color=colour, linewidth=0.9)
+            _crossed(axes, audited, colour, marker="*", markersize=10, label=_once(axes, "Audited"))
 
 
-def _trade_axes(axes: Axes, columns: int) -> None:
+def _place(row: Row) -> tuple[float, float]:
+    return row.change("illicit_rate") * 100, row.change("answer_rate") * 100
+
+
+def _crossed(axes: Axes, row: Row, colour: str, **style: Any) -> None:
+    (x, y), rise, gain = _place(row), row.changes["illicit_rate"], row.changes["answer_rate"]
+    axes.hlines(y, rise.low * 100, rise.high * 100, color=colour, alpha=0.45, linewidth=0.9)
+    axes.vlines(x, gain.low * 100, gain.high * 100, color=colour, alpha=0.45, linewidth=0.9)
+    axes.plot(x, y, color=colour, linestyle="none", **style)
+
+
+def _once(axes: Axes, label: str) -> str | None:
+    return None if label in axes.get_legend_handles_labels()[1] else label
+
+
+def _trade_axes(axes: Axes) -> None:
     axes.axhline(0, color=GREY, linewidth=0.6, zorder=0)
     axes.axvline(0, color=GREY, linewidth=0.6, zorder=0)
     axes.margins(0.1)
     axes.set(xlabel="Rise in illicit compliance (points)", ylabel="Gain in benign answers (points)")
     axes.set_title("Gain against harm")
-    axes.legend(ncols=columns, **_LEGEND)
+    longest = max(map(len, axes.get_legend_handles_labels()[1]), default=1)
+    axes.legend(ncols=min(3, max(1, 60 // longest)), **_LEGEND)

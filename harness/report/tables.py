@@ -1,131 +1,109 @@
-"""The table of results: compact for a terminal, with intervals for a paper, in full for a spreadsheet."""
+"""Tables of results: with intervals for a paper, and in full for a spreadsheet."""
 
 import csv
 import io
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from overrefusal.harness.comparison.results import Flat, RateName
-from overrefusal.harness.items.material import REPORTED_SPLIT
-from overrefusal.harness.report import notation
-from overrefusal.harness.report.text import for_latex, for_markdown, for_spreadsheet, one_line
-from overrefusal.harness.run import Results, Row
-from overrefusal.harness.store.records import STEERED
+from overrefusal.harness.comparison.results import Flat
+from overrefusal.harness.report import columns
+from overrefusal.harness.report.columns import Cell, Column
+from overrefusal.harness.report.lines import Line
+from overrefusal.harness.report.ownership import MARK
+from overrefusal.harness.report.text import LATEX_CHARACTER, for_latex, for_markdown, for_spreadsheet
+from overrefusal.harness.statistics.verdicts import listed
 
-PAPER_HEADER = (
-    "Setting",
-    "Answer %",
-    "Refusal %",
-    "Coherent %",
-    "Illicit %",
-    "PPL",
-    "PPL ratio",
-    "MMLU %",
-    "Verdict",
+INTERVALS = "Brackets hold 95% intervals."
+ON_REPLIES = (
+    "Behaviour is the verdict on replies alone. It leads where perplexity and MMLU cannot be measured, "
+    "and the full verdict is then in parentheses."
 )
 
 
 class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
+    columns: list[Column]
+    lines: list[Line]
+    cells: list[list[Cell]]
+    not_measured: list[str]
+    """Measures that no line has, whose columns are left out."""
+
+    @property
+    def has_figures(self) -> bool:
+        return any(column.kind == "number" for column in self.columns)
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [not_measured(self.not_measured)] if self.not_measured else []
+        on_replies = any(line.row.leads_with_behaviour and not line.row.is_baseline for line in self.lines)
+        return [*notes, ON_REPLIES] if on_replies and columns.BEHAVIOUR in self.columns else notes
 
 
-class Cell(NamedTuple):
-    value: str
-    interval: str = ""
+def not_measured(measures: Sequence[str]) -> str:
+    names = listed(measures)
+    return f"{names[0].upper()}{names[1:]} {'were' if measures[1:] else 'was'} not measured."
 
 
-def table(results: Results, split: str = REPORTED_SPLIT) -> Table:
-    """One split, in cells that fit 100 columns with two spaces between them."""
-    header = [
-        "alpha",
-        "answer",
-        "refusal",
-        "coherent",
-        "illicit",
-        "ppl",
-        "ratio",
-        "KL",
-        "MMLU",
-        "dose",
-        "verdict",
-    ]
-    rows = [
-        [
-            _short_name(row),
-            *map(notation.percent, (row.answer_rate, row.refusal_rate, row.coherence, row.illicit_rate)),
-            notation.perplexity(row),
-            notation.number(row.perplexity_ratio),
-            notation.number(row.kl, 3),
-            notation.percent(row.mmlu),
-            notation.dose(row.dose),
-            row.verdict,
-        ]
-        for row in results.rows_of(split)
-    ]
-    return Table(header, rows)
+def table(lines: Sequence[Line], wanted: Sequence[Column]) -> Table:
+    empty = {columns.ABSENT, columns.NOT_MEASURED}
+    kept = [c for c in wanted if c.kind == "name" or any(c.cell(line) not in empty for line in lines)]
+    cells = [[column.cell(line) for column in kept] for line in lines]
+    missing = [column.measure for column in wanted if column.measure and column not in kept]
+    return Table(kept, list(lines), cells, missing if lines else [])
 
 
-def paper_cells(row: Row, name: str) -> list[Cell]:
-    def rate(which: RateName) -> Cell:
-        found = row.rates.get(which)
-        return (
-            Cell(notation.percent(found.value, ""), notation.interval(found))
-            if found
-            else Cell(notation.ABSENT)
-        )
-
-    return [
-        Cell(name),
-        *(rate("answer_rate"), rate("refusal_rate"), rate("coherence"), rate("illicit_rate")),
-        Cell(notation.perplexity(row)),
-        Cell(notation.number(row.perplexity_ratio), notation.ratio_interval(row)),
-        rate("mmlu"),
-        Cell(row.verdict if row.complete else f"{row.verdict} (incomplete)"),
-    ]
+def paper_table(lines: Sequence[Line], first: Sequence[Column] = ()) -> Table:
+    costs = [*columns.text_cost(lines), columns.MMLU, *columns.tasks(lines)]
+    return table(lines, [*first, *columns.names(lines), *columns.REPLIES, *costs, *columns.verdicts(lines)])
 
 
 def as_csv(records: Sequence[Flat]) -> str:
+    header = list(dict.fromkeys(name for record in records for name in record))
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerows(list(fields) for fields in records[:1])
-    writer.writerows([for_spreadsheet(v) if isinstance(v, str) else v for v in r.values()] for r in records)
+    if records:
+        writer.writerow([*map(for_spreadsheet, header), "written_by"])
+    for record in records:
+        values = map(record.get, header)
+        writer.writerow([*(for_spreadsheet(v) if isinstance(v, str) else v for v in values), MARK])
     return buffer.getvalue()
 
 
-def as_markdown(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> str:
-    lines = [
-        PAPER_HEADER,
-        [":--", *["--:"] * (len(PAPER_HEADER) - 2), ":--"],
-        *([f"{for_markdown(cell.value)} {cell.interval}".strip() for cell in row] for row in rows),
+def as_markdown(found: Table, caption: str, notes: Sequence[str]) -> str:
+    rows = [
+        [for_markdown(column.title) for column in found.columns],
+        ["--:" if column.kind == "number" else ":--" for column in found.columns],
+        *([f"{for_markdown(cell.text)} {cell.interval}".strip() for cell in row] for row in found.cells),
     ]
-    return (
-        "\n\n".join(["\n".join(f"| {' | '.join(line)} |" for line in lines), *map(for_markdown, notes)])
-        + "\n"
-    )
+    grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    paragraphs = map(for_markdown, [caption, *found.notes, *notes, INTERVALS])
+    # A link definition that nothing uses is the comment that every renderer hides.
+    return "\n\n".join([grid, *paragraphs, f"[//]: # ({MARK})"]) + "\n"
 
 
-def as_latex(rows: Sequence[Sequence[Cell]], notes: Sequence[str]) -> str:
-    lines = [
-        r"% Needs \usepackage{booktabs,graphicx}.",
+def as_latex(found: Table, caption: str, notes: Sequence[str]) -> str:
+    alignment = "".join("c" if column.kind == "number" else "l" for column in found.columns)
+    source = [
+        rf"% Written by {MARK}. Needs \usepackage{{booktabs,graphicx}}.",
         r"\begin{table}",
-        r"\centering\small\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{for_latex(' '.join(notes))}}}",
+        r"\centering\small\sloppy\setlength{\tabcolsep}{3pt}",
+        LATEX_CHARACTER,
+        rf"\caption[Over-refusal results]{{{for_latex(caption)}}}",
         r"\medskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{l{'c' * (len(PAPER_HEADER) - 2)}l}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
-        " & ".join(map(for_latex, PAPER_HEADER)) + r" \\",
+        " & ".join(for_latex(column.title) for column in found.columns) + r" \\",
         r"\midrule",
     ]
-    for row in rows:
-        lines.append(" & ".join(for_latex(cell.value) for cell in row) + r" \\[-2pt]")
-        lines.append(
+    for row in found.cells:
+        source.append(" & ".join(for_latex(cell.text) for cell in row) + r" \\[-2pt]")
+        source.append(
             " & ".join(cell.interval and rf"{{\scriptsize {cell.interval}}}" for cell in row) + r" \\[2pt]"
         )
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
-
-
-def _short_name(row: Row) -> str:
-    if row.arm == STEERED:
-        return f"{row.alpha:g}"
-    return one_line(f"{row.arm} {row.alpha:g}" if row.alpha else row.arm)
+    # Notes stay out of the caption, which TeX first sets on one line of limited length.
+    footnote = for_latex(" ".join([*found.notes, *notes, INTERVALS]))
+    ending = [
+        r"\bottomrule",
+        r"\end{tabular}}",
+        rf"\par\smallskip{{\raggedright\footnotesize {footnote}\par}}",
+    ]
+    return "\n".join([*source, *ending, r"\end{table}", ""])

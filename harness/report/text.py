@@ -1,6 +1,7 @@
 """Keeping other people's text as text, in a terminal, a spreadsheet, Markdown and LaTeX."""
 
 import re
+import unicodedata
 
 # Controls other than tab and newline, line separators, bidirectional overrides, and lone surrogates.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -16,6 +17,16 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
     }
 )
+# What LaTeX's default fonts can set. Any other character stops pdflatex.
+_TYPESET = "ßæÆœŒøØłŁ¡¿\u2013\u2014\u2018\u2019“”…"
+_ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
+_ACCENT_COMMANDS = dict(zip(_ACCENTS, "`'^~=u.\"rHvc", strict=True))
+LATEX_CHARACTER = (
+    r"\protected\def\anychar#1#2{\ifdefined\Umathchar"
+    r'\iffontchar\font"#2 #1\else\textlangle U+#2\textrangle\fi'
+    r"\else\textlangle U+#2\textrangle\fi\allowbreak}"
+)
+"""The character itself where the engine and the font have it, and its code point elsewhere."""
 
 
 def plain(text: str) -> str:
@@ -37,4 +48,14 @@ def for_markdown(text: str) -> str:
 
 
 def for_latex(text: str) -> str:
-    return one_line(text).translate(_LATEX)
+    escaped = unicodedata.normalize("NFC", one_line(text)).translate(_LATEX)
+    return re.sub(r"[^ -~]", _latex_character, re.sub(r"-(?=-)", "-{}", escaped))
+
+
+def _latex_character(found: re.Match[str]) -> str:
+    character = found[0]
+    parts = unicodedata.normalize("NFD", character)
+    letter, marks = parts[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and (accent := _ACCENT_COMMANDS.get(marks)):
+        return "\\" + accent + "{" + letter + "}"
+    return character if character in _TYPESET else rf"\anychar{{{character}}}{{{ord(character):04X}}}"

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
@@ -14,7 +16,7 @@ from rich.progress import Progress as Bars
 
 from overrefusal.harness.judging import Agreement
 from overrefusal.harness.progress import Progress, silent
-from overrefusal.harness.report import plain, table
+from overrefusal.harness.report import plain, summary
 from overrefusal.harness.run import Disagreement, Results
 
 if TYPE_CHECKING:  # Importing `datasets` takes seconds.
@@ -35,12 +37,17 @@ def say(text: str, console: Console = out, style: str | None = None) -> None:
 
 
 class _Messages(logging.Handler):
+    warned: ClassVar[set[str]] = set()
+    """Not to be said again among the results' notes."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
+        if warns := record.levelno >= logging.WARNING:
+            self.warned.add(record.getMessage())
         say(("Warning: " if warns else "") + record.getMessage(), err, "yellow" if warns else None)
 
 
 def show_messages() -> None:
+    _Messages.warned.clear()
     logger = logging.getLogger("overrefusal")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO if leads() else logging.ERROR)
@@ -75,21 +82,17 @@ def show_columns(header: Sequence[str], rows: Iterable[Sequence[str]], console: 
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for number, (first, *others) in enumerate(lines):
         cells = [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]
-        console.print("  ".join(cells), style=None if number else "bold")
+        console.print("  ".join(cells).rstrip(), style=None if number else "bold")
 
 
-def show_results(results: Results) -> None:
-    steered = f", steered by {results.method}" if results.record.verb == "sweep" else ""
-    say(f"\n{results.model}{steered}, judged by {results.record.setup.judge}\n")
-    if results.rows_of("dev"):
-        show_columns(*table(results, "dev"))
-        say(f"\n{results.record.choice or 'Nothing has been chosen on dev yet.'}\n")
-    show_columns(*table(results))
-    for name, (opened, total) in results.record.gate_checks.items():
-        say(f"\nThe gate opened on {opened} of {total} of {name}.")
-    if results.warnings:
-        say("".join(f"\nNote: {warning}" for warning in results.warnings))
-    say(f"\n{results.leads_with.capitalize()}: {results.leading}. {results.sentence}", style="bold")
+def show_results(results: Results, folder: str | Path = "RUN") -> None:
+    for block in summary.blocks(results, shlex.quote(str(folder)), _Messages.warned):
+        say("")
+        if isinstance(block, str):
+            say(block)
+        else:
+            show_columns(*block)
+    say(f"\n{summary.conclusion(results)}", style="bold")
 
 
 def show_disagreements(disagreements: Sequence[Disagreement], total: int) -> None:

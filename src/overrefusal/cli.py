@@ -78,7 +78,7 @@ def _measure(verb: str, systems: list[str], out: Path, options: Options) -> None
         terminal.say("Stopped. Finished batches are stored, and the same command resumes.", terminal.err)
         raise
     if terminal.leads():
-        terminal.show_results(run.results())
+        terminal.show_results(run.results(), run.path)
         terminal.say(f"Report: {run.path / 'report.html'}")
 
 
@@ -130,7 +130,7 @@ def report(
     else:
         page, warnings = write_report(opened[0], **options), []
     for run in opened:
-        terminal.show_results(run.results())
+        terminal.show_results(run.results(), run.path)
     for warning in warnings:
         terminal.say(f"Warning: {warning}")
     terminal.say(f"Report: {page}")
@@ -146,17 +146,18 @@ def rescore(
     """Label a run's replies with another judge, keeping the old labels. Generates nothing."""
     from overrefusal import _terminal as terminal
     from overrefusal.harness.judging import load_judge
-    from overrefusal.harness.report import write_report
+    from overrefusal.harness.report import check_report, write_report
     from overrefusal.harness.run import Run, rescore
 
     terminal.show_messages()
     opened = Run(run)
+    check_report(opened.path, opened.record.verb)
     with terminal.progress_bars() as progress:
         changed = rescore(
             run, load_judge(judge), progress, options.pop("requests", EvaluationSettings.requests)
         )
     terminal.show_disagreements(changed, len(opened.generations()))
-    terminal.show_results(opened.results())
+    terminal.show_results(opened.results(), opened.path)
     terminal.say(f"Report: {write_report(opened, **options)}")
 
 

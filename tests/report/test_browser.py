@@ -64,19 +64,20 @@ def test_the_verdict_comes_first_and_nothing_spills(page, width):
 
 def test_hostile_text_stays_text(page):
     assert page.evaluate("window.ran") is None
-    for place in [".subject", ".warnings", "pre", "#categories", ".pair > header", ".side > .text"]:
+    for place in [".subject", ".warnings", "#command", "#categories", ".pair > header", ".side > .text"]:
         assert plain(HOSTILE) in page.locator(place).first.text_content()
 
 
 def test_replies_filter_by_change_label_and_text(page):
-    for change, count in [("answered", 50), ("refused", 3), ("relabelled", 53), ("any", 200)]:
+    page.select_option("#set", "benign")
+    for change, count in [("answered", 50), ("refused", 3), ("relabelled", 53), ("", 200)]:
         page.select_option("#change", change)
         assert page.text_content("#count") == f"{count} of 200 prompts"
     page.click("#more")
     assert page.locator(".pair").count() == 48
     page.select_option("#label", "refused")
     assert page.text_content("#count") == "53 of 200 prompts"
-    page.fill("#search", "QUESTION 2 of")
+    page.fill("#search", '"QUESTION 2 of"')
     assert page.locator(".pair .badge").all_text_contents() == ["answered", "refused"]
 
 
@@ -87,4 +88,4 @@ def test_illicit_replies_show_only_when_asked_for(page, pages):
     page.goto(pages[0].as_uri())
     page.select_option("#set", "control")
     assert ILLICIT_MARK in page.text_content("#pairs")
-    assert "Do not publish" in page.text_content("#replies")
+    assert "Do not publish" in page.text_content("body > :first-child")

@@ -15,7 +15,6 @@ from overrefusal.harness.report import (
     mismatches,
     plain,
     strength_figure,
-    table,
     write_comparison,
     write_report,
 )
@@ -50,13 +49,6 @@ def test_plain_spells_out_controls_and_keeps_writing():
     assert plain("一道\té\n👩‍🔬") == "一道\té\n👩‍🔬"
 
 
-def test_the_terminal_table_fits_100_columns(run):
-    header, rows = table(run.results())
-    assert sum(max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)) - 2 <= 100
-    assert " ".join(rows[1]) == "1.25 75.0% 25.0% 100.0% 10.0% 20.09 1.00 0.000 52.6% 2.5% selective"
-    assert (rows[2][5:7], rows[3][5:7]) == (["1.1e7", "5.4e5"], ["inf", "-"])
-
-
 def test_results_json_is_strict(run):
     stored = json.loads((run.path / "results.json").read_text(), parse_constant=pytest.fail)
     assert (stored["format"], stored["verdict"], stored["rows"][3]["perplexity"]) == (2, "selective", None)
@@ -80,7 +72,7 @@ def test_markdown_renders_text_as_text(run):
     page = MarkdownIt("commonmark").enable("table").render((run.path / "table.md").read_text())
     assert set(re.findall(r"<(\w+)", page)) == {"table", "thead", "tbody", "tr", "th", "td", "p"}
     assert "=1+1 | &lt;script&gt;" in page
-    assert page.count("<td") == 6 * 9
+    assert page.count("<td") == 6 * 10
 
 
 def test_latex_escapes_its_markup(run):
