@@ -29,3 +29,21 @@ def tiny_folder(tmp_path_factory):
     tiny_model().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    from fake_server import KEY, serving
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in ("OPENAI_BASE_URL", "OVERREFUSAL_JUDGE_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    with serving() as running:
+        yield running
+
+
+@pytest.fixture
+def without_figures(monkeypatch):
+    """Drawing takes most of a tiny run's time. The command line's tests keep it."""
+    monkeypatch.setattr("overrefusal.harness.evaluation.ledger.write_report", lambda *_, **__: None)
