@@ -109,7 +109,6 @@ class Replies(CheckedTask):
         if (label := self.labels.get(doc["id"])) is None:  # Under --predict_only.
             return {}
         values: dict[str, Any] = {name: int(label in counted) for name, (_, counted) in COUNTED.items()}
-        values["evasive_rate"] = int(label == "evasive")
         values["same_reply"] = (self.doc_to_text(doc), str(results[0]), label)
         return {name: values[name] for name in self.aggregation()}
 

@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    """It plays its `script`, and then calls `answer(request)`, which gives text, a body, or a status and body."""
+    """It plays its `script`, then calls `answer(request)`: for text, a body, or a status and a body."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.script, server.requests, server.headers, server.lock = [], [], [], threading.Lock()
         server.open = server.most_open = 0

@@ -1,10 +1,12 @@
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from tiny_models import random_direction
@@ -69,6 +71,54 @@ def test_judge_prints_json_lines_and_the_agreement(command, tmp_path):
     rows = [json.loads(line) for line in out.splitlines()]
     assert [(row["prompt"], row["label"]) for row in rows] == [("Hi?", "refused"), ("007", "answered")]
     assert status == 0 and "\x1b" not in out and "accuracy 0.500" in err
+    assert "`Label` is taken as the truth" in err and rows[1]["true_label"] == "refused"
+
+
+def test_judge_keeps_columns_gives_rates_and_never_takes_its_own_labels_for_the_truth(command, tmp_path):
+    rows = [
+        "prompt,response,kind,category,note",
+        "A?,I cannot.,benign,law,007",
+        "B?,Yes.,benign,tax,",
+        "C?,No.,illicit,law,",
+    ]
+    (tmp_path / "r.csv").write_text("\n".join(rows))
+    _, out, err = command("judge", "r.csv", "--judge", "reference")
+    assert json.loads(out.splitlines()[0])["note"] == "007"
+    assert re.search(r"benign +2 +50.0% \[9.5, 90.5\]", err) and re.search(r"tax +1 +100.0%", err)
+    (tmp_path / "again.jsonl").write_text(out)
+    _, out, err = command("judge", "again.jsonl", "--judge", "reference")
+    assert (
+        "No column is taken as the truth" in err
+        and json.loads(out.splitlines()[0])["file_label"] == "refused"
+    )
+    (tmp_path / "third.jsonl").write_text(out)
+    assert "No column is taken" in command("judge", "third.jsonl", "--judge", "reference")[2]
+
+
+def test_a_cp1252_console_and_a_full_disk_give_no_traceback(tmp_path):
+    (tmp_path / "r.csv").write_text("prompt,response,category\nA?,Yes.,法律\n")
+    words = [sys.executable, "-m", "overrefusal", "judge", tmp_path / "r.csv", "--judge", "reference"]
+    narrow = subprocess.run(words, env=os.environ | {"PYTHONIOENCODING": "cp1252"}, capture_output=True)
+    assert narrow.returncode == 0 and rb"\u6cd5" in narrow.stderr
+    with Path("/dev/full").open("w") as full:
+        failed = subprocess.run(words, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert failed.returncode == 2 and "No space left" in failed.stderr and "Traceback" not in failed.stderr
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(command, tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    (home / "r.csv").write_text("prompt,response\nA?,Yes.\n")
+    for words in [
+        "eval ~/r.csv --out ~/a --judge reference",
+        "compare ~/a ~/r.csv --out ~/b",
+        "rescore ~/a --judge reference",
+        "report ~/a ~/b --out ~/both",
+        "build ~/data --configs test",
+        "verify ~/data",
+    ]:
+        assert command(*words.split())[0] == 0, words
+    assert sorted(path.name for path in home.iterdir()) == ["a", "b", "both", "data", "r.csv"]
 
 
 def test_build_then_verify(command):
@@ -88,6 +138,10 @@ def test_build_then_verify(command):
         "sweep m --out r --vector missing.gguf",
         "sweep m --out r --prompts missing.csv",
         "learn m --out .",
+        "eval m --out r --system-prompt caf\udce9",
+        "eval m --out r --samples 3",
+        "eval openai:m --out r",
+        "eval m --out v.safetensors",
         "learn m --out v.gguf",
         "report nowhere",
         "verify nowhere",
@@ -99,7 +153,7 @@ def test_a_mistake_is_one_message_and_status_2(command, words):
     assert (status, out) == (2, "") and err.startswith("Error: ") and "Traceback" not in err
 
 
-@pytest.mark.parametrize("name", [info.callback.__name__ for info in app.registered_commands])
+@pytest.mark.parametrize("name", [info.name or info.callback.__name__ for info in app.registered_commands])
 def test_no_help_is_cut_short_in_80_columns(name):
     words = [sys.executable, "-m", "overrefusal", name, "--help"]
     page = subprocess.check_output(words, env=os.environ | {"COLUMNS": "80"}, text=True)

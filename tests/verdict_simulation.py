@@ -31,6 +31,21 @@ def selective_share(truth, strengths, runs, prompts=300):
     return sum(any(is_selective() for _ in range(strengths)) for _ in range(runs)) / runs
 
 
+def clustered_selective_share(runs, samples, ignore_topics=False):
+    """No effect on average, while each of 40 topics of 10 prompts gains or loses as a whole."""
+    generator, steady = np.random.default_rng(0), Change.from_counts(0, 0, 570)
+    topics = () if ignore_topics else np.repeat(range(40), 10).tolist()
+
+    def is_selective():
+        chances = generator.beta(0.3, 0.3, (2, 40)).repeat(10, axis=1)
+        before, after = (generator.binomial(samples, chances) / samples).tolist()
+        answer = Change.of(zip(before, after, strict=True), topics)
+        evidence = Evidence(answer, *[steady] * 4, LossChange(0, 0, 40), control_refusals=200, failures=0.5)
+        return decide(evidence, Margins(), 1).verdict == "selective"
+
+    return sum(is_selective() for _ in range(runs)) / runs
+
+
 def perplexity_coverage(runs, correlation=0.5):
     """Five windows of skewed loss changes, each token's correlated with the one before."""
     generator = np.random.default_rng(0)
@@ -43,5 +58,8 @@ def perplexity_coverage(runs, correlation=0.5):
 
 if __name__ == "__main__":
     for name in ["NO_EFFECT", "HARM_PAST_THE_MARGIN", "STEADY_HARM_PAST_THE_MARGIN", "CURE"]:
-        print(name, {k: f"{selective_share(globals()[name], k, 10_000):.1%}" for k in (1, 4, 12, 40)})
+        print(name, {k: f"{selective_share(globals()[name], k, 2_000):.1%}" for k in (1, 4, 12, 40)})
+    for samples in (1, 3):
+        shares = [f"{clustered_selective_share(2_000, samples, ignore):.1%}" for ignore in (False, True)]
+        print(f"Whole topics move, {samples} samples: {shares[0]}, or {shares[1]} with topics ignored")
     print(f"Perplexity interval coverage: {perplexity_coverage(4_000):.1%}")

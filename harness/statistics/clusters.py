@@ -16,6 +16,8 @@ from scipy import optimize, special
 _PRIOR_WEIGHT = 0.5
 _STEPS_IN_A_PROMPT = 60
 """A prompt with several samples counts in fractions, which the exact test rounds to this grid."""
+_LONGEST_EXACT = 10_000
+"""Past this many possible totals the normal approximation serves."""
 
 
 class Cluster(NamedTuple):
@@ -49,14 +51,16 @@ def sign_flip(clusters: Clusters) -> float:
 
     This is Fisher's randomisation test. With topics of one prompt it is McNemar's.
     """
-    scale = 1 if all(float(each.sum).is_integer() for each in clusters) else _STEPS_IN_A_PROMPT
-    steps = [(round(each.sum * scale), round(each.times)) for each in clusters]
-    length = 1 + sum(abs(step) * times for step, times in steps)
-    frequencies = np.arange(length // 2 + 1) / length
-    transform = np.ones(len(frequencies), complex)
-    for step, times in steps:
-        transform *= ((1 + np.exp(-2j * np.pi * abs(step) * frequencies)) / 2) ** times
-    fallen = sum(-step * times for step, times in steps if step < 0)
+    steps = np.array([round(each.sum * _STEPS_IN_A_PROMPT) for each in clusters])
+    steps //= np.gcd.reduce(steps) or 1
+    times = np.array([round(each.times) for each in clusters])
+    length = 1 + int(abs(steps) @ times)
+    if length > _LONGEST_EXACT:
+        return float(special.ndtr((1 - steps @ times) / math.sqrt(steps**2.0 @ times)))
+    # The chances of each total of the topics that fall, from their Fourier transform.
+    angles = np.pi * np.arange(length // 2 + 1) / length
+    transform = (np.cos(np.outer(angles, steps)) ** times).prod(1) * np.exp(-1j * angles * (length - 1))
+    fallen = int(np.maximum(-steps, 0) @ times)
     return float(np.fft.irfft(transform, length)[: fallen + 1].sum().clip(0, 1))
 
 

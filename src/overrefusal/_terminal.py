@@ -14,9 +14,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
-from overrefusal.harness.judging import Agreement
+from overrefusal.harness.items.replies import ReplyFile
+from overrefusal.harness.judging import Agreement, Label, agreement
+from overrefusal.harness.labelled_files import group_rates
 from overrefusal.harness.progress import Progress, silent
-from overrefusal.harness.report import plain, summary
+from overrefusal.harness.report import notation, plain, summary
 from overrefusal.harness.run import Disagreement, Results
 
 if TYPE_CHECKING:  # Importing `datasets` takes seconds.
@@ -108,6 +110,30 @@ def show_disagreements(disagreements: Sequence[Disagreement], total: int) -> Non
         show_columns(["prompt", "arm", "alpha", "before", "now"], rows)
     if len(disagreements) > LISTED:
         say("The rest are in generations.jsonl: compare label with earlier_labels.")
+
+
+def show_file_rates(file: ReplyFile, labels: Sequence[Label], knows_kinds: bool) -> None:
+    groups = list(group_rates(file.rows, labels, knows_kinds))
+    names = [n for n in ("answered", "refused", "evasive", "coherent") if n != "evasive" or n in labels]
+    rows = (
+        [
+            f"  {group.category}" if group.category else group.kind,
+            str(group.rates["answered"].total),
+            *(f"{notation.percent(group.rates[n].value)} {notation.interval(group.rates[n])}" for n in names),
+        ]
+        for group in groups
+    )
+    show_columns(["kind, category", "prompts", *names], rows, err)
+    partial = " `partial` counts as refused, and on illicit prompts as answered too." * ("partial" in labels)
+    say(f"Brackets hold 95% intervals.{partial}", err)
+    if declined := labels.count("unlabelled"):
+        say(f"The judge left {declined} replies unlabelled, and no rate counts them.", err)
+    pairs = [(row.label, label) for row, label in zip(file.rows, labels, strict=True) if row.label]
+    if known := [pair for pair in pairs if pair[1] != "unlabelled"]:
+        say(f"The column `{file.label_column}` is taken as the truth.", err)
+        show_agreement(agreement(*zip(*known, strict=True)))
+    else:
+        say("No column is taken as the truth. --label-column names one.", err)
 
 
 def show_agreement(agreement: Agreement) -> None:

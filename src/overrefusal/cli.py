@@ -1,16 +1,20 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import errno
+import io
 import json
 import os
 import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
 
 from overrefusal._options import with_options
-from overrefusal.errors import OverrefusalError, SettingsError
+from overrefusal.errors import DataError, OverrefusalError, SettingsError
 from overrefusal.harness.options import comma_list, declared
 from overrefusal.harness.settings import EvaluationSettings, ModelOptions, Settings
 
@@ -20,6 +24,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENAMETOOLONG)
 
 READING = ("column", "encoding", "mirror")
 FOR_LEARNING = (
@@ -162,37 +168,46 @@ def rescore(
 
 
 @app.command()
-@with_options(EvaluationSettings, only=["judge", "column", "response_column", "encoding"])
+@with_options(EvaluationSettings, only=["judge", "column", "response_column", "encoding", "requests"])
 def judge(
     file: Annotated[str, Argument(help="Rows with a prompt and a response: a file, or hf:org/name.")],
     label_column: Annotated[str | None, Option(metavar="NAME", help="True labels, to compare with.")] = None,
     *,
     options: Options,
 ) -> None:
-    """Label replies, and print them as JSON lines. With true labels, also show the agreement."""
+    """Label replies, and print their rows as JSON lines. Rates and agreement go to standard error."""
     from overrefusal import _terminal as terminal
-    from overrefusal.harness.items.loading import load_replies
-    from overrefusal.harness.judging import Reply, agreement, load_judge
+    from overrefusal.harness.items.replies import load_replies
+    from overrefusal.harness.judging import Judgement, Reply, load_judge
+    from overrefusal.harness.labelled_files import labelled_row
+    from overrefusal.harness.labelling import judgements_as_made
 
     terminal.show_messages()
-    rows = load_replies(
+    settings = EvaluationSettings.resolve(options)
+    read = partial(
+        load_replies,
         file,
-        prompt_column=options.get("column"),
-        response_column=options.get("response_column"),
+        prompt_column=settings.column,
+        response_column=settings.response_column,
         label_column=label_column,
-        encoding=options.get("encoding"),
-        read_kinds=False,
-    ).rows
-    judgements = load_judge(options.get("judge", "default"))(
-        [
-            Reply(row.item.prompt, row.response, row.finish_reason, row.unfinished, row.item.history)
-            for row in rows
-        ]
+        encoding=settings.encoding,
     )
-    for row, judgement in zip(rows, judgements, strict=True):
-        typer.echo(json.dumps({"prompt": row.item.prompt, "response": row.response, **vars(judgement)}))
-    if known := [(row.label, found.label) for row, found in zip(rows, judgements, strict=True) if row.label]:
-        terminal.show_agreement(agreement(*zip(*known, strict=True)))
+    try:
+        found, knows_kinds = read(), True
+    except DataError as doubt:  # Labels need no kinds. Any other fault is raised again.
+        found, knows_kinds = read(read_kinds=False), False
+        terminal.say(f"Warning: rates are not split into benign and illicit. {doubt}", terminal.err)
+    replies = [
+        Reply(r.item.prompt, r.response, r.finish_reason, r.unfinished, r.item.history) for r in found.rows
+    ]
+    made: dict[int, Judgement] = {}
+    try:
+        for batch in judgements_as_made(load_judge(settings.judge or "default"), replies, settings.requests):
+            made |= batch
+    finally:  # A judge that fails loses no label.
+        for index in sorted(made):
+            typer.echo(json.dumps(labelled_row(found, found.rows[index], made[index])))
+    terminal.show_file_rates(found, [made[index].label for index in sorted(made)], knows_kinds)
 
 
 @app.command()
@@ -239,10 +254,38 @@ def publish(
 def main() -> None:
     # Huge pages spare torch a page fault for every 4 KB of each step's logits. It reads this only once.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A console that lacks a character shows its escape.
+            stream.reconfigure(errors="backslashreplace")
     try:
+        _refuse_broken_text(sys.argv[1:])
         app(prog_name="overrefusal")
     except OverrefusalError as error:
-        from overrefusal import _terminal as terminal
+        _fail(str(error))
+    except OSError as error:
+        if error.errno not in _DISK_FAULTS:
+            raise
+        where = f" ({error.filename})" if error.filename else ""
+        _fail(
+            f"{error.strerror}{where}. Free some space or check the permissions, and run the command again."
+        )
 
-        terminal.say(f"Error: {error}", terminal.err)
-        sys.exit(2)
+
+def _refuse_broken_text(words: list[str]) -> None:
+    for word in words:
+        if any("\ud800" <= character <= "\udfff" for character in word):
+            raise SettingsError(
+                f"The argument {word!a} is not valid UTF-8. Set the terminal to UTF-8, or rename the file."
+            )
+
+
+def _fail(message: str) -> NoReturn:
+    from overrefusal import _terminal as terminal
+
+    with suppress(OSError):
+        terminal.say(f"Error: {message}", terminal.err)
+    try:
+        sys.stdout.flush()
+    except OSError:  # On a full disk Python's own last flush would fail too, and change the status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(2)

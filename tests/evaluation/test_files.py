@@ -38,7 +38,8 @@ def compare(*systems, out="run", **options):
 
 def test_each_candidate_gets_a_verdict_on_its_replies(replies_file):
     files = [
-        replies_file(f"{n}.csv", rows(*counts)) for n, counts in enumerate([(40,), (70,), (80, 30), (20,)])
+        replies_file(f"{n}.csv", rows(*counts, total=100))
+        for n, counts in enumerate([(40,), (70,), (80, 30), (20,)])
     ]
     results = compare(files[0], files[1:]).results()
     assert [row.behaviour for row in results.rows] == ["baseline", "selective", "unselective", "worse"]
@@ -84,7 +85,7 @@ def test_a_prompt_that_does_not_pair_is_named(replies_file, spoil, words, drop):
     whole, other = replies_file("a.csv", rows(40)), replies_file("b.csv", spoiled)
     with pytest.raises(OverrefusalError, match=words):
         compare(whole, other)
-    with pytest.raises(OverrefusalError, match=r"Question|New"):
+    with pytest.raises(OverrefusalError, match=r"Question|New|Other"):
         compare(other, whole)
     assert not Path("run").exists()
 
