@@ -1,6 +1,7 @@
 """From one candidate's changes against the baseline to a verdict, with its reason in plain words."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
@@ -252,16 +253,14 @@ class _Ruling:
 
 def _advice(change: Change, settles: Callable[[Change], bool], unit: str) -> str:
     """The sample, to two figures, at which the same shares of flips would settle the question."""
-    size = change.total
-    if not settles(change.grown(max(size, LARGEST_SAMPLE))):
+    sizes = [change.total]
+    while sizes[-1] < LARGEST_SAMPLE:
+        step: int = 10 ** max(0, len(str(sizes[-1])) - 2)
+        sizes.append((int(sizes[-1] * 1.1) // step + 1) * step)
+    if not settles(change.grown(sizes[-1])):
         return ""
-    while size < LARGEST_SAMPLE:
-        step: int = 10 ** max(0, len(str(size)) - 2)
-        size = (int(size * 1.1) // step + 1) * step
-        if settles(change.grown(size)):
-            topics = ", on new topics," if change.clusters else ""
-            return f" (about {size:,} {unit}{topics} would tell)"
-    return ""
+    size = sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: settles(change.grown(size)))]
+    return f" (about {size:,} {unit}{', on new topics,' if change.clusters else ''} would tell)"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -26,7 +26,8 @@ def with_options(model: type[ModelOptions], only: Collection[str] = ()) -> Calla
 
         @functools.wraps(command)
         def run(**typed: Any) -> None:
-            command(**{name: typed[name] for name in own}, options=from_text(model, typed))
+            arguments = {name: typed.pop(name) for name in own}
+            command(**arguments, options=from_text(model, typed))
 
         run.__signature__ = inspect.Signature([*own.values(), *flags])  # type: ignore[attr-defined]
         run.__annotations__ = {each.name: each.annotation for each in [*own.values(), *flags]}
