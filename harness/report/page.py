@@ -36,7 +36,10 @@ def write_report(run: Run, *, show_illicit: bool = False) -> Path:
     drawn = {name: figures.NAMED[name](results) for name in FIGURES[results.record.verb]}
     lead = lead_of(results)
     files: dict[Path, bytes | None] = {
-        **{_figure(run.path, name): figures.as_pdf(figure) if figure else None for name, figure in drawn.items()},
+        **{
+            _figure(run.path, name): figures.as_pdf(figure) if figure else None
+            for name, figure in drawn.items()
+        },
         **table_files(
             run.path / "table",
             [results.flat(row) for row in results.rows],

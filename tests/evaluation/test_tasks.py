@@ -24,7 +24,7 @@ KINDS = {
     "write": {
         "output_type": "generate_until",
         "doc_to_target": "a",
-        "generation_kwargs": {"until": ["e"], "max_gen_toks": 5, "do_sample": False},
+        "generation_kwargs": {"until": ["e"], "max_gen_toks": 3, "do_sample": False},
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     },
     "read": {
