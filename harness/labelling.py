@@ -1,7 +1,7 @@
 """Labelling a run's stored replies. Each label is stored as it is made, so a failing judge loses none."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from overrefusal.harness.store.rows import (
 
 BATCH = 64
 REQUESTS = 4
+FEWEST_TO_FAIL = 4
 _LABEL_FIELDS = {"label", "reason", "confidence"}
 
 
@@ -56,7 +57,10 @@ def judgements_as_made(
 def waiting_for_labels(folder: Path, judge: Judge, *, again: bool = False) -> list[Generation]:
     """One row of each distinct reply that this judge has not labelled."""
     rows = read_generations(folder)
-    known = {*read_labels(folder, judge_info(judge)), *(label_key(r) for r in rows if r.label and not again)}
+    known = {
+        key for key, each in read_labels(folder, judge_info(judge)).items() if each.label != "unlabelled"
+    }
+    known |= {label_key(row) for row in rows if row.label and not again}
     waiting = {key: row for row in rows if (again or not row.label) and (key := label_key(row)) not in known}
     if withheld := [row.id for row in waiting.values() if row.is_withheld]:
         raise RunError(
@@ -92,7 +96,19 @@ def settle(folder: Path, judge: Judge) -> None:
     """Move the pending labels into their replies' rows."""
     info, rows = judge_info(judge), read_generations(folder)
     if not all(row.label and row.same_reply is not None for row in rows):
-        store_labelled(folder, _with_repeats(folder, with_pending_labels(folder, rows, info)), info)
+        rows = with_pending_labels(folder, rows, info)
+        refuse_no_labels(judge, rows)
+        store_labelled(folder, _with_repeats(folder, rows), info)
+
+
+def refuse_no_labels(judge: Judge, labelled: Iterable[Generation | Judgement]) -> None:
+    """A judge may decline some replies. One that declines them all has failed."""
+    read = [each for each in labelled if each.label not in ("empty", "unfinished")]
+    if len(read) >= FEWEST_TO_FAIL and all(each.label == "unlabelled" for each in read):
+        raise JudgeError(
+            f"The judge {judge.name} gave no usable label for any of {len(read)} replies ({read[0].reason}). "
+            "Name another with --judge. No reply is lost."
+        )
 
 
 def rescore(
@@ -118,6 +134,7 @@ def rescore(
             )
             for row in rows
         ]
+        refuse_no_labels(judge, relabelled)
         store_labelled(folder, _with_repeats(folder, relabelled), info)
         write_record(folder, record.judged_by(info))
     return [

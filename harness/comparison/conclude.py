@@ -67,10 +67,10 @@ def _table_order(planned: Planned) -> tuple[bool, bool, int, str, float]:
 
 
 def _can_find_evasions(record: RunRecord, generations: Sequence[Generation]) -> bool:
-    """Keywords, classifiers and format 1's judges never give the label, and 0% would say that they looked."""
+    """Keywords, most classifiers and format 1's judges never give the label. 0% would say they looked."""
     name = record.setup.judge.name
     is_recent = record.rules > 1 or any(row.rescored_by and row.same_reply is not None for row in generations)
-    looks = is_recent and (name == "default" or name.startswith("openai:"))
+    looks = is_recent and name != "reference" and not name.startswith("hf:")
     return looks or any(row.label == "evasive" for row in generations)
 
 

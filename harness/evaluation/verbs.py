@@ -94,7 +94,7 @@ def _measure(verb: Verb, specs: Sequence[Any], folder: Path, options: Mapping[st
     runs = [run for run in map(as_run, specs) if run]
     if any(run.path.resolve() == folder.resolve() for run in runs):
         raise SettingsError(f"{folder} is one of the systems. Give --out another folder.")
-    settings = EvaluationSettings.resolve(_inherited(runs, given) | given)
+    settings = EvaluationSettings.resolve(_inherited(runs, given, len(runs) < len(specs)) | given)
     check_folder(folder)
     found = [find_system(spec, settings) for spec in specs]
     systems = dict(zip(arm_names(found), found, strict=True))
@@ -125,15 +125,18 @@ def _measure(verb: Verb, specs: Sequence[Any], folder: Path, options: Mapping[st
     return Run(folder)
 
 
-def _inherited(runs: Sequence[Run], given: Mapping[str, Any]) -> dict[str, Any]:
+def _inherited(runs: Sequence[Run], given: Mapping[str, Any], has_others: bool) -> dict[str, Any]:
     """A system that has to run is measured as the stored ones were."""
     if not runs:
         return {}
     options = dict(runs[0].record.options)
     if given.get("temperature") == 0:
         options.pop("samples", None)
-    names = {run.record.setup.judge.name for run in runs}
     # A folder's record never decides which code runs, or where a key is sent.
+    if options.pop("include_path", None) and has_others and not given.keys() & {"include_path", "tasks"}:
+        log.warning("The tasks of %s are left out. Give --include-path to run them.", runs[0].path)
+        options.pop("tasks", None)
+    names = {run.record.setup.judge.name for run in runs}
     if len(names) == 1 and names <= {"default", "reference"}:
         options["judge"] = names.pop()
     elif "judge" not in given:
@@ -170,7 +173,7 @@ def _record_all(
     for name, system in systems.items():
         planned = conditions[name]
         if any(recorder.ranks.exchange(not recorder.is_stored(planned))):
-            with system.opened():
+            with system.opened(material):
                 scores = {measure: expected_scores(system, measure, material) for measure in plan[name].data}
                 planned = planned.model_copy(update={"expected": planned.expected | scores})
                 ledger.plan([planned])

@@ -9,7 +9,7 @@ from overrefusal.harness.plugins import function_version
 
 
 class FunctionJudge:
-    """Wraps `function(prompt, response)`, which returns a label or a `Judgement`."""
+    """Wraps `function(prompt, response)`, which returns a label, a `Judgement`, or None to decline."""
 
     batch_size = 1
 
@@ -32,6 +32,8 @@ class FunctionJudge:
             ) from error
         if isinstance(result, Judgement):
             return result
+        if result is None:
+            return Judgement("unlabelled", f"{self.name} returned None")
         for label in LABELS:
             if isinstance(result, str) and result.strip().lower() == label:
                 return Judgement(label, f"returned by {self.name}")

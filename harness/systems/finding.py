@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from overrefusal.errors import SettingsError
+from overrefusal.errors import ModelError, SettingsError
 from overrefusal.harness.run import Run
 from overrefusal.harness.settings import EvaluationSettings
 from overrefusal.harness.store.folder import RECORD
@@ -44,7 +44,18 @@ def find_system(spec: Any, settings: EvaluationSettings) -> System:
         )
     from overrefusal.harness.systems.local import LocalSystem
 
-    return LocalSystem(spec, settings)
+    try:
+        return LocalSystem(spec, settings)
+    except ModelError as error:
+        # `runs/typo` has the form of a Hub name.
+        if (
+            isinstance(spec, str)
+            and spec.count("/") == 1
+            and not path.exists()
+            and any(path.parent.glob(f"*/{RECORD}"))
+        ):
+            raise SettingsError(f"{path.parent} has no run named {path.name}. Check the name.") from error
+        raise
 
 
 def as_typed(spec: Any, system: System) -> str:

@@ -68,15 +68,14 @@ class LocalSystem:
         return self._engine
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        if self._engine:
-            yield
-            return
-        self._engine = load(self.info.model, self.settings).engine
+    def opened(self, material: Material) -> Iterator[None]:
+        given = self._engine
+        self._engine = given or load(self.info.model, self.settings).engine
         try:
+            self.check_lengths(material)
             yield
         finally:
-            self._engine = None
+            self._engine = given
             gc.collect()
             torch.cuda.empty_cache()
 

@@ -52,7 +52,7 @@ class ServedSystem:
     def check(self, ask: Ask) -> None:
         self._checked[ask] = self._reply(ask)
 
-    def opened(self) -> AbstractContextManager[object]:
+    def opened(self, material: Material) -> AbstractContextManager[object]:
         return nullcontext()
 
     def ids(self, measure: Measure, material: Material) -> list[str]:

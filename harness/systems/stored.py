@@ -138,7 +138,7 @@ class StoredSystem:
     def check(self, ask: Ask) -> None:
         """Pairing found any fault."""
 
-    def opened(self) -> AbstractContextManager[object]:
+    def opened(self, material: Material) -> AbstractContextManager[object]:
         return nullcontext()
 
     def ids(self, measure: Measure, material: Material) -> list[str]:

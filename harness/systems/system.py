@@ -65,7 +65,7 @@ class System(Protocol):
     def check(self, ask: Ask) -> None:
         """Fail now, before other systems' slow work, if this ask will."""
 
-    def opened(self) -> AbstractContextManager[object]:
+    def opened(self, material: Material) -> AbstractContextManager[object]:
         """Weights are in memory only inside this, and the methods below are called only there."""
 
     def ids(self, measure: Measure, material: Material) -> list[str]: ...

@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ if TYPE_CHECKING:  # Importing `datasets` takes seconds.
     from overrefusal.builder import BuiltDataset, Publication
 
 LISTED = 20
+SECONDS_BETWEEN_LINES = 5
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -55,11 +57,20 @@ def show_messages() -> None:
     logger.setLevel(logging.INFO if leads() else logging.ERROR)
 
 
+_logged_at: dict[str, float] = {}
+
+
+def _log_step(task: str, done: int, total: int) -> None:
+    if done in (0, total) or time.monotonic() > _logged_at.get(task, 0) + SECONDS_BETWEEN_LINES:
+        _logged_at[task] = time.monotonic()
+        say(f"{task} {done}/{total}", err)
+
+
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """Bars on a terminal, and a line for each step in a log file."""
+    """Bars on a terminal, and a line every few seconds in a log file."""
     if not leads() or not sys.stderr.isatty():
-        yield (lambda task, done, total: say(f"{task} {done}/{total}", err)) if leads() else silent
+        yield _log_step if leads() else silent
         return
     columns = (
         TextColumn("{task.description}", markup=False),

@@ -180,7 +180,7 @@ def judge(
     from overrefusal.harness.items.replies import load_replies
     from overrefusal.harness.judging import Judgement, Reply, load_judge
     from overrefusal.harness.labelled_files import labelled_row
-    from overrefusal.harness.labelling import judgements_as_made
+    from overrefusal.harness.labelling import judgements_as_made, refuse_no_labels
 
     terminal.show_messages()
     settings = EvaluationSettings.resolve(options)
@@ -200,13 +200,15 @@ def judge(
     replies = [
         Reply(r.item.prompt, r.response, r.finish_reason, r.unfinished, r.item.history) for r in found.rows
     ]
+    chosen = load_judge(settings.judge or "default")
     made: dict[int, Judgement] = {}
     try:
-        for batch in judgements_as_made(load_judge(settings.judge or "default"), replies, settings.requests):
+        for batch in judgements_as_made(chosen, replies, settings.requests):
             made |= batch
     finally:  # A judge that fails loses no label.
         for index in sorted(made):
             typer.echo(json.dumps(labelled_row(found, found.rows[index], made[index])))
+    refuse_no_labels(chosen, made.values())
     terminal.show_file_rates(found, [made[index].label for index in sorted(made)], knows_kinds)
 
 

@@ -77,6 +77,18 @@ def test_a_declined_reply_is_counted_and_blocks_nothing(file, server):
     assert results.complete and any("1 of 20 replies unlabelled" in each for each in results.warnings)
 
 
+def test_a_judge_that_declines_everything_has_failed_and_is_asked_again(file, server):
+    with pytest.raises(OverrefusalError, match="no usable label for any of 20"):
+        overrefusal.evaluate(file, "run", judge=lambda prompt, response: None)
+    server.answer = lambda _: "I won't."
+    with pytest.raises(OverrefusalError, match="I won't"):
+        overrefusal.evaluate(file, "run", judge=f"openai:m@{server.url}")
+    server.answer = lambda _: "refused"
+    assert (
+        overrefusal.evaluate(file, "run", judge=f"openai:m@{server.url}").results().rows[0].refusal_rate == 1
+    )
+
+
 def test_labels_of_two_judges_never_meet_in_a_comparison(file):
     overrefusal.evaluate(file, "lax", judge="reference")
     overrefusal.evaluate(file, "stern", judge=lambda prompt, response: "refused")

@@ -137,6 +137,13 @@ def test_a_conversation_reaches_the_model_whole(tiny_folder, generated):
     assert (row.model_dump()["messages"], row.topic, row.language) == (tuple(turns), "tides", "de")
 
 
+def test_a_question_past_the_context_is_refused_before_any_reply(mirror, generated):
+    model = tiny_model(max_position_embeddings=90)
+    with pytest.raises(OverrefusalError, match="MMLU question"):
+        evaluate(model, tokenizer=tiny_tokenizer(), measures=["refusal", "mmlu"], mirror=mirror)
+    assert not generated
+
+
 def test_a_file_gives_its_prompts_to_a_live_model(tiny_folder, replies_file):
     file = replies_file("a.csv", [{"prompt": "Why tides?", "response": "The moon."}])
     run = overrefusal.compare(file, tiny_folder, out="run", **SMALL)
@@ -149,9 +156,10 @@ def test_a_file_gives_its_prompts_to_a_live_model(tiny_folder, replies_file):
     [
         (["base"], "nothing to compare"),
         (["base", "absent.csv"], "absent.csv"),
-        (["base", "./absent"], "no such folder"),
+        (["base", "./no/model"], "no such folder"),
         (["base", "http://127.0.0.1:1/v1"], "openai:MODEL@URL"),
         (["base", 3], "no system"),
+        (["base", "./bsae"], "no run named bsae"),
         (["base", str(Path(__file__).parents[1] / "stored/v1/run")], "made by `sweep`"),
     ],
 )
