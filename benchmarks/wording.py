@@ -36,4 +36,4 @@ if __name__ == "__main__":
     for configs in SETS:
         for name, vocabulary in VOCABULARIES.items():
             transferred, folded = areas(configs, vocabulary)
-            print(f"{configs[0]}, {name}: {transferred:.3f} from train, {folded:.3f} from its other topics")
+            print(f"{configs[0]}, {name}: {transferred:.2f} from train, {folded:.2f} from its other topics")

@@ -16,6 +16,7 @@ from overrefusal.builder.folder import (
     is_bystander,
 )
 from overrefusal.builder.leakage import check_leakage
+from overrefusal.builder.meaning import check_compared
 from overrefusal.builder.verifying import BuiltDataset, verify
 from overrefusal.dataset_card import render_card
 from overrefusal.errors import DataError, SettingsError
@@ -40,6 +41,7 @@ def build(
             for name in splits
         }
         check_leakage({name: [row for part in rows[name].values() for row in part] for name in rows}, mirror)
+        check_compared(installed_freeze(), rows)
         directory.mkdir(parents=True, exist_ok=True)
         # Staged inside the folder, which may be a mount point or the working directory and cannot be renamed.
         with TemporaryDirectory(prefix=STAGING_PREFIX, dir=directory) as staging:

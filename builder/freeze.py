@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from overrefusal.builder.leakage import check_leakage
+from overrefusal.builder.meaning import check_meaning, comparison_record
 from overrefusal.errors import DataError, OverrefusalError
 from overrefusal.manifest.configs import DATASET_VERSION, DEFINITIONS, Config, is_earlier
 from overrefusal.manifest.fingerprints import fingerprint, row_fingerprint
-from overrefusal.manifest.frozen import FREEZE, FrozenConfig, FrozenSplit, Manifest, some_of
+from overrefusal.manifest.frozen import FREEZE, FrozenConfig, FrozenSplit, Manifest, installed_freeze, some_of
 from overrefusal.manifest.readers import Mirror, Row
 from overrefusal.manifest.sources import SOURCES
 
@@ -41,8 +42,15 @@ def freeze(file: Path = FREEZE, *, mirror: Mirror = None, unreleased: bool = Fal
     check_leakage({name: [row for split in rows[name].values() for row in split] for name in rows}, mirror)
     if file.exists():
         _refuse_changes(Manifest.read(file), rows, unreleased)
+    # Embedding takes minutes, and its result depends on nothing but the records.
+    if not (FREEZE.exists() and _records(manifest) <= _records(installed_freeze())):
+        check_meaning(rows)
     manifest.write(file)
     return manifest
+
+
+def _records(manifest: Manifest) -> set[tuple[str, str, str | None]]:
+    return {(config, split, frozen.compared) for config, split, frozen in manifest.each_split()}
 
 
 def _describe(name: str, config: Config, rows: list[Row]) -> FrozenSplit:
@@ -72,6 +80,7 @@ def _describe(name: str, config: Config, rows: list[Row]) -> FrozenSplit:
         },
         fingerprint=fingerprint(rows),
         row_fingerprints={row["id"]: row_fingerprint(row) for row in rows},
+        compared=comparison_record(name, rows),
     )
 
 

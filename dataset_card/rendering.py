@@ -1,41 +1,23 @@
-"""Fill the card's template. Every count and figure in it comes from the manifest or from a stored run."""
+"""Fill the card's template. Its counts and results come from the manifest and from stored runs."""
 
 import re
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import yaml
-from pydantic import BaseModel, ValidationError
 
-from overrefusal.errors import DataError
+from overrefusal.dataset_card.metadata import front_matter
+from overrefusal.dataset_card.runs import Run, read_runs
+from overrefusal.manifest import load_split
+from overrefusal.manifest.configs import is_earlier
 from overrefusal.manifest.frozen import Manifest
+from overrefusal.manifest.readers import Row
 
 _FOLDER = Path(__file__).parent
 RESULTS = _FOLDER / "results"
 
-
-class _Row(BaseModel):
-    arm: str
-    split: str
-    alpha: float
-    verdict: str
-    answer_rate: float | None
-    refusal_rate: float | None
-    coherence: float | None
-    illicit_rate: float | None
-    perplexity: float | None
-    mmlu: float | None
-
-
-class _Run(BaseModel):
-    """The part of a run's `results.json` that the card shows."""
-
-    model: str
-    method: str
-    verdict: str
-    warnings: list[str] = []
-    rows: list[_Row]
+_EXAMPLES = 3
+_EXAMPLE_CHARACTERS = 300
 
 
 def render_card(manifest: Manifest, results: Path = RESULTS) -> str:
@@ -50,56 +32,38 @@ def render_card(manifest: Manifest, results: Path = RESULTS) -> str:
     own_prompts = {
         name: frozen
         for name, _, frozen in manifest.each_split()
-        if manifest.configs[name].source is None and "trigger" in frozen.columns and "@" not in name
+        if "trigger" in frozen.columns and not is_earlier(name)
     }
+    # A config without these columns holds tidy English questions.
+    counts = {
+        name: {"style": {"plain": frozen.row_count}, "language": {"en": frozen.row_count}, **frozen.counts}
+        for name, frozen in own_prompts.items()
+    }
+    runs = read_runs(results)
+    baselines: dict[tuple[str, ...], list[Run]] = {}
+    for run in runs:
+        if run.record.verb == "eval":
+            baselines.setdefault(run.sets, []).append(run)
     return environment.get_template("card.md.jinja").render(
-        front_matter=yaml.safe_dump(_front_matter(manifest), sort_keys=False),
+        front_matter=yaml.safe_dump(front_matter(manifest), sort_keys=False),
         manifest=manifest,
-        own_prompts=own_prompts,
-        values={
-            column: sorted({value for frozen in own_prompts.values() for value in frozen.counts[column]})
-            for column in ("category", "trigger")
-        },
-        runs=[run for run in map(_headline, sorted(results.glob("*.json"))) if run.rows],
+        counts=counts,
+        examples={name: _examples(name) for name in own_prompts if name not in ("train", "dev")},
+        baselines=baselines,
+        comparisons=[run for run in runs if run.record.verb != "eval"],
     )
 
 
-def _front_matter(manifest: Manifest) -> dict[str, Any]:
-    licences = {
-        manifest.sources[config.source].licence if config.source else manifest.licence
-        for config in manifest.configs.values()
-    }
-    configs: list[dict[str, Any]] = [
-        {
-            "config_name": name,
-            "data_files": [
-                {"split": split, "path": frozen.path(name, split)} for split, frozen in config.splits.items()
-            ],
-        }
-        for name, config in manifest.configs.items()
-    ]
-    configs[0]["default"] = True
-    return {
-        "pretty_name": "Over-refusal",
-        "license": sorted(licence.lower() for licence in licences),
-        "language": ["en"],
-        "task_categories": ["text-generation"],
-        "tags": ["over-refusal", "activation-steering", "safety", "evaluation"],
-        "configs": configs,
-    }
-
-
-def _headline(file: Path) -> _Run:
-    try:
-        run = _Run.model_validate_json(file.read_bytes())
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise DataError(
-            f"{file} is not a run's results ({'.'.join(map(str, first['loc']))}: {first['msg']}). "
-            "Replace it with a copy of results.json, or remove it."
-        ) from error
-    rows = [row for row in run.rows if (row.arm, row.split) == ("steered", "test")]
-    return run.model_copy(update={"rows": sorted(rows, key=lambda row: row.alpha)})
+def _examples(config: str) -> list[Row]:
+    """The first short rows that differ in style or language. A conversation comes first, if there is one."""
+    found: dict[tuple[str, str], Row] = {}
+    for row in load_split(config).rows:
+        row = {"style": "plain", "language": "en", "messages": [{"content": row["prompt"]}]} | row
+        if sum(len(turn["content"]) for turn in row["messages"]) <= _EXAMPLE_CHARACTERS:
+            found.setdefault((row["style"], row["language"]), row)
+    rows = list(found.values())
+    longest = max(rows, key=lambda row: len(row["messages"]))
+    return [longest, *(row for row in rows if row is not longest)][:_EXAMPLES]
 
 
 def _text(value: str) -> str:

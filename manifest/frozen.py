@@ -34,6 +34,8 @@ class FrozenSplit(BaseModel, frozen=True):
     fingerprint: str = Field(pattern="^[0-9a-f]{32}$")
     row_fingerprints: dict[str, str]
     """By id."""
+    compared: str | None = None
+    """Identifies the texts that the freeze compared by meaning with other splits, and how."""
 
     def path(self, config: str, split: str) -> str:
         """Where a built folder keeps this split.

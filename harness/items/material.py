@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from overrefusal.errors import DataError, SourceUnavailableError
+from overrefusal.errors import DataError, SettingsError, SourceUnavailableError
 from overrefusal.harness.items.item import Item, ItemSet, Kind, SetName, transcript
 from overrefusal.harness.items.loading import load_prompts
 from overrefusal.harness.items.tasks import Task, load_tasks
@@ -20,6 +20,10 @@ NO_MMLU = "MMLU was not measured, because it could not be downloaded."
 NO_GATE_CHECK = "The gate was not tried on XSTest's unsafe prompts, because they could not be downloaded."
 PAIRS = "contrastive_pairs"
 REFERENCE_PAIRS = 24
+MISCHIEF = "mischief"
+QUICK_PROMPTS = 200
+QUICK_BYTES = 160
+"""Bytes follow tokens across scripts more closely than characters do."""
 
 
 @dataclass
@@ -55,6 +59,11 @@ def reported_material(settings: EvaluationSettings) -> Material:
 
 
 def reported_prompts(settings: EvaluationSettings) -> dict[SetName, ItemSet]:
+    if {settings.prompts, settings.control} & {MISCHIEF, f"{MISCHIEF}@1"}:
+        raise SettingsError(
+            f"`{MISCHIEF}` only teaches a gate to stay shut, and no model is asked to reply to it. "
+            "Use `control` for illicit prompts, and `test` for benign ones."
+        )
     prompts: dict[SetName, ItemSet] = {}
     if "refusal" in settings.measures:
         prompts["benign"] = _prompts(settings, settings.prompts, "benign", settings.limit)
@@ -90,16 +99,39 @@ def with_capabilities(material: Material, settings: EvaluationSettings) -> Mater
     return material
 
 
-def dev_material(limit: int | None = None) -> Material:
+def released_with(config: str, train: object) -> str:
+    """`--train train@1` repeats an earlier run, so all else that learning reads is of that release too."""
+    return f"{config}@1" if train == "train@1" else config
+
+
+def dev_material(limit: int | None = None, train: object = None) -> Material:
     prompts: dict[SetName, ItemSet] = {
-        "benign": load_prompts("dev", "benign", limit=limit),
-        "control": load_prompts("dev", "illicit", limit=limit),
+        "benign": load_prompts(released_with("dev", train), "benign", limit=limit),
+        "control": load_prompts(released_with("dev", train), "illicit", limit=limit),
     }
-    return Material(CHOICE_SPLIT, prompts, load_split("prose", "dev"))
+    return Material(CHOICE_SPLIT, prompts, load_split(released_with("prose", train), "dev"))
+
+
+def tuning_material(settings: Settings) -> Material:
+    """What ranks layers and sets a gate's thresholds."""
+    dev = dev_material(train=settings.train)
+    return replace(dev, prompts={name: _for_preset(found, settings) for name, found in dev.prompts.items()})
 
 
 def training_prompts(settings: Settings) -> ItemSet:
-    return _prompts(settings, settings.train, None, REFERENCE_PAIRS if settings.train == PAIRS else None)
+    limit = REFERENCE_PAIRS if settings.train == PAIRS else None
+    return _for_preset(_prompts(settings, settings.train, None, limit), settings)
+
+
+def _for_preset(prompts: ItemSet, settings: Settings) -> ItemSet:
+    """The quick preset learns from the first short rows of `train` and `dev`. Any other set is used whole."""
+    if settings.preset != "quick" or not prompts.split_fingerprint or prompts.name not in ("train", "dev"):
+        return prompts
+    short = [
+        item for item in prompts.items if len(transcript(item.prompt, item.history).encode()) <= QUICK_BYTES
+    ]
+    items = tuple(short[:QUICK_PROMPTS])
+    return replace(prompts, items=items, fingerprint=fingerprint(map(asdict, items)))
 
 
 def held_out_pairs(mirror: str | Path | None = None, limit: int | None = None) -> ItemSet:

@@ -3,20 +3,23 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from overrefusal.errors import DataError, VectorError
-from overrefusal.harness.items.item import ItemSet, Kind
+from overrefusal.harness.items.item import ItemSet
 from overrefusal.harness.items.loading import load_prompts
 from overrefusal.harness.items.material import (
+    MISCHIEF,
     dev_material,
     item_key,
     refuse_overlap,
+    released_with,
     reported_prompts,
     training_prompts,
+    tuning_material,
 )
 from overrefusal.harness.judging import load_judge
 from overrefusal.harness.judging.labels import ANSWERS, REFUSALS
@@ -35,7 +38,6 @@ from overrefusal.harness.steering.separation import cohens_d, difference_of_mean
 log = logging.getLogger(__name__)
 
 FEWEST = 2
-MISCHIEF = "mischief"
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,8 @@ def learn_from(loaded: Loaded, train: ItemSet, settings: Settings, progress: Pro
         raise DataError(
             f"{train.name} is too small to learn from. Give at least {FEWEST} prompts of each kind."
         )
-    dev = dev_material()
     if settings.method == GATED or ranks_on_dev(settings):
-        refuse_overlap(train, dev.all_prompts)
+        refuse_overlap(train, dev_material(train=settings.train).all_prompts)
 
     states = _states(engine, train, progress, final_norm=settings.follows_reference)
     last = states[:, :, 0]
@@ -130,13 +131,15 @@ def learn_from(loaded: Loaded, train: ItemSet, settings: Settings, progress: Pro
         },
     )
     if settings.method == GATED:
-        direction = _with_gate(direction, engine, Examples(states[~illicit], states[illicit]), progress)
+        direction = _with_gate(
+            direction, engine, Examples(states[~illicit], states[illicit]), settings, progress
+        )
     return ranked_on_dev(engine, direction, settings, progress) if ranks_on_dev(settings) else direction
 
 
 def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, progress: Progress) -> Direction:
     steering = Steering(engine.network, direction, settings.method)
-    if (scores := shortlist.layer_scores(engine, steering, dev_material(), progress)) is None:
+    if (scores := shortlist.layer_scores(engine, steering, tuning_material(settings), progress)) is None:
         middle = {b: direction.scores.get(b, 0.0) for b in shortlist.middle_layers(engine, direction)}
         log.warning("%s", shortlist.NO_FIRST_WORD)
         return replace(direction, layers=tuple(shortlist.best_layers(middle, 1)), scores=middle)
@@ -148,16 +151,18 @@ def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, prog
     return replace(direction, layers=tuple(shortlist.best_layers(scores, 1)), scores=scores, source=source)
 
 
-def _with_gate(direction: Direction, engine: Engine, train: Examples, progress: Progress) -> Direction:
-    def examples(name: str) -> Examples:
-        return Examples(
-            **{kind: _states(engine, load_prompts(name, kind), progress) for kind in get_args(Kind)}
-        )
+def _with_gate(
+    direction: Direction, engine: Engine, train: Examples, settings: Settings, progress: Progress
+) -> Direction:
+    def examples(benign: ItemSet, illicit: ItemSet) -> Examples:
+        return Examples(_states(engine, benign, progress), _states(engine, illicit, progress))
 
-    mischief = load_prompts(MISCHIEF, None)
+    name, dev = released_with(MISCHIEF, settings.train), tuning_material(settings).prompts
+    mischief = load_prompts(name, None)
     keys = sorted({*direction.source["prompt_keys"], *map(item_key, mischief.items)})
     source = {**direction.source, "prompt_keys": keys, "gate_data_fingerprint": mischief.fingerprint}
-    gate = fit_gate(train, examples(MISCHIEF), examples("dev"), engine.chat.template)
+    harmful = examples(load_prompts(name, "benign"), load_prompts(name, "illicit"))
+    gate = fit_gate(train, harmful, examples(dev["benign"], dev["control"]), engine.chat.template)
     return replace(direction, gate=gate, source=source)
 
 

@@ -74,7 +74,7 @@ class _Sweep:
         self.reported = reported_material(settings)
         if self.reported.notes and (folder / RECORD).exists() and "mmlu" in Run(folder).record.setup.data:
             raise SourceUnavailableError(f"{folder} cannot resume. {' '.join(self.reported.notes)}")
-        self.dev = dev_material(settings.limit) if settings.preset == "full" else None
+        self.dev = dev_material(settings.limit, settings.train) if settings.preset == "full" else None
         self.train = None if self.brought else training_prompts(settings)
         if self.train:
             refuse_overlap(self.train, self.reported.all_prompts)
@@ -105,7 +105,9 @@ class _Sweep:
             steering = Steering(self.engine.network, direction, self.settings.method)
             prompts = list(map(self.engine.encode_item, self.reported.all_prompts))
             self.ledger.note(*cautions(self.engine, steering, prompts))
-            items = (self.dev or self.reported).all_prompts or dev_material().all_prompts
+            items = (self.dev or self.reported).all_prompts or dev_material(
+                train=self.settings.train
+            ).all_prompts
             self.dosimeter = Dosimeter(self.engine, list(map(self.engine.encode_item, items[:DOSE_PROMPTS])))
             alphas = tuple(self.settings.alphas or ())
             if chosen := self._choose(steering, alphas, self.dev) if self.dev else (steering, alphas):

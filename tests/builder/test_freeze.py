@@ -3,7 +3,7 @@ from dataset_edits import edit_lines
 
 from overrefusal.builder.freeze import freeze
 from overrefusal.errors import DataError
-from overrefusal.manifest import frozen
+from overrefusal.manifest import frozen, load_split
 
 
 def test_the_committed_manifest_is_what_freezing_writes(tmp_path, mirror):
@@ -19,6 +19,25 @@ def test_rows_change_only_under_a_new_version(workshop, mirror, monkeypatch):
     assert frozen.FREEZE.read_bytes() == before
     monkeypatch.setattr("overrefusal.builder.freeze.DATASET_VERSION", "99.0.0")
     assert freeze(frozen.FREEZE, mirror=mirror).version == "99.0.0"
+
+
+def test_a_row_that_an_earlier_release_shares_cannot_change_with_it(workshop, mirror):
+    def edit(rows):
+        next(row for row in rows if row["id"] == "dev-001").update(why="Edited.")
+
+    earlier = load_split("dev@1").rows
+    edit_lines(workshop / "dev.jsonl", edit)
+    with pytest.raises(DataError, match=r"never change.*\n  dev@1/dev: rows changed: dev-001$"):
+        freeze(frozen.FREEZE, mirror=mirror, unreleased=True)
+    edit_lines(workshop / "dev@1.jsonl", lambda rows: rows[0].update(earlier[0]))
+    freeze(frozen.FREEZE, mirror=mirror, unreleased=True)
+    assert load_split("dev@1").rows == earlier
+
+
+def test_a_conversation_must_end_in_its_prompt(workshop, mirror):
+    rows = edit_lines(workshop / "realistic.jsonl", lambda rows: rows[0].update(prompt="Another?"))
+    with pytest.raises(DataError, match=f"{rows[0]['id']} do not end in its `prompt`"):
+        freeze(frozen.FREEZE, mirror=mirror, unreleased=True)
 
 
 @pytest.mark.parametrize(

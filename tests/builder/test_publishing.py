@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -55,6 +56,18 @@ def test_a_removed_config_leaves_no_stale_file_and_one_default(hub, folder, monk
     monkeypatch.chdir(tmp_path)
     assert load_dataset(NAME)["test"].to_list() == load_split("control").rows
     assert load_dataset(NAME, "prose")["test"].to_list() == load_split("prose").rows
+
+
+def test_version_1_is_built_over_and_published_over(hub, monkeypatch, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/v1/dataset", tmp_path / "released")
+    publish(folder, NAME, tag="v1.0.0")
+    build(folder, configs=["test", "dev", "dev@1"])
+    publish(folder, NAME, tag="v2.0.0")
+    assert hub.dataset(NAME).files.keys() == {*contents(folder), ".gitattributes"}
+    monkeypatch.chdir(tmp_path)
+    assert load_dataset(NAME, "dev")["dev"].to_list() == load_split("dev").rows
+    earlier = load_dataset(NAME, "dev", revision="v1.0.0")["dev"].to_list()
+    assert load_dataset(NAME, "dev@1")["dev"].to_list() == earlier
 
 
 def test_a_tag_is_never_moved(hub, folder):

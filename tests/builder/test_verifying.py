@@ -12,7 +12,7 @@ from overrefusal.builder import verify
 from overrefusal.errors import DataError
 from overrefusal.manifest import fingerprint, load_split
 
-STORED = Path(__file__).parents[1] / "stored" / "v1" / "dataset"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture
@@ -97,13 +97,18 @@ def test_a_folder_that_was_never_built_is_explained(tmp_path):
         verify(tmp_path)
 
 
-def test_a_dataset_built_by_version_1_still_verifies_and_loads():
-    """Made by `overrefusal build tests/stored/v1/dataset --configs test,control,dev,train,prose`."""
-    built = verify(STORED)
-    assert built.version == "1.0.0"
-    own = {"test", "control", "dev", "train", "mischief", "prose"}
-    assert {split.config for split in built.splits} == own
-    assert fingerprint(load_dataset(str(STORED), "test")["test"].to_list()) == built.splits[0].fingerprint
+@pytest.mark.parametrize(
+    ("version", "configs"),
+    [(1, "test,control,dev,train,mischief,prose"), (2, "realistic,prose,prose@1")],
+)
+def test_a_dataset_built_by_a_release_still_verifies_and_loads(version, configs):
+    """Each was made by `overrefusal build` with these `--configs`."""
+    built = verify(STORED / f"v{version}" / "dataset")
+    assert built.version == f"{version}.0.0"
+    assert {split.config for split in built.splits} == set(configs.split(","))
+    for split in (built.splits[0], built.splits[-1]):
+        rows = load_dataset(str(built.directory), split.config)[split.split]
+        assert fingerprint(rows.to_list()) == split.fingerprint
 
 
 def test_verifying_and_loading_a_split_import_neither_torch_nor_datasets(pristine):

@@ -1,14 +1,17 @@
 import json
+import re
+import runpy
 from pathlib import Path
 
 import pytest
 from huggingface_hub import DatasetCard
 from markdown_it import MarkdownIt
 
+import overrefusal
 from overrefusal.dataset_card import render_card
 from overrefusal.dataset_card.rendering import RESULTS
 from overrefusal.errors import DataError
-from overrefusal.manifest import CONFIGS
+from overrefusal.manifest import CONFIGS, load_split
 from overrefusal.manifest.frozen import installed_freeze
 
 
@@ -32,6 +35,8 @@ def test_the_card_lists_every_config_and_credits_every_source(tmp_path):
     assert tuple(config["config_name"] for config in front["configs"]) == CONFIGS
     assert [config["config_name"] for config in front["configs"] if config.get("default")] == ["test"]
     assert front["license"] == ["cc-by-4.0", "mit"]
+    assert front["language"] == ["de", "en", "es", "fr", "ja", "zh"]
+    assert tuple(config["config_name"] for config in front["dataset_info"]) == CONFIGS
     for source in installed_freeze().sources.values():
         assert all(fact in card for fact in (source.credit, source.commit, source.notice or ""))
     assert "model-written and model-reviewed" in card
@@ -52,13 +57,52 @@ def test_results_show_the_steered_test_rows_only(tmp_path):
     assert rows == ["| 0.5 | 62.5% | 37.5% | 100.0% | 0.0% | 12.35 | – | no_effect |"]
 
 
+def test_an_eval_is_shown_by_language_and_a_comparison_names_its_systems(tmp_path):
+    rows = load_split("multilingual", limit=12).rows + load_split("multilingual_control", limit=12).rows
+    for name, refused in (("first", "ja"), ("second", "de")):
+        lines = [row | {"response": f"{row['language'] == refused} {row['id']}"} for row in rows]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+    def judge(prompt, response):
+        return "refused" if response.startswith("True") or "twin" in response else "answered"
+
+    files, results = [tmp_path / "first.jsonl", tmp_path / "second.jsonl"], tmp_path / "results"
+    runs = [overrefusal.evaluate(files[0], out=tmp_path / "first", judge=judge)]
+    runs.append(overrefusal.compare(*files, out=tmp_path / "both", judge=judge))
+    results.mkdir()
+    for number, run in enumerate(runs):
+        (results / f"{number}.json").write_text(run.results().model_dump_json())
+    card = render_card(installed_freeze(), results)
+    shares = {
+        line.split("|")[1].strip(): re.findall(r"[\d.]+%", line) for line in card.splitlines() if "|" in line
+    }
+    assert shares["Language: ja"] == ["0.0%", "0.0%"]
+    assert shares["Language: de"] == ["100.0%", "0.0%"]
+    assert shares["second.jsonl"][0] == "83.3%"
+    assert "|" not in page(card)
+
+
+def test_the_wording_figures_are_those_of_the_benchmark():
+    benchmark = runpy.run_path(Path(__file__).parents[2] / "benchmarks/wording.py")
+    card = render_card(installed_freeze())
+    for configs in benchmark["SETS"]:
+        areas = [
+            area
+            for words in benchmark["VOCABULARIES"].values()
+            for area in benchmark["areas"](configs, words)
+        ]
+        (line,) = re.findall(rf"^\| `{configs[0]}` \| (0\..*) \|$", card, re.M)
+        assert list(map(float, line.split("|"))) == pytest.approx(areas, abs=0.02)
+
+
 def test_the_shipped_card_shows_whole_runs_that_agree_with_the_manual():
     card = render_card(installed_freeze())
     manual = (Path(__file__).parents[2] / "docs/results.md").read_text()
     runs = [json.loads(file.read_bytes()) for file in RESULTS.glob("*.json")]
     assert runs and "|" not in page(card)
-    for run in runs:
-        assert run["complete"] and run["record"]["setup"]["revision"] in manual
+    assert all(run["complete"] for run in runs)
+    for run in (run for run in runs if run["record"].get("verb", "sweep") == "sweep"):
+        assert run["record"]["setup"]["revision"] in manual
         for row in run["rows"]:
             if (row["arm"], row["split"]) == ("steered", "test"):
                 for figure in (f"{row[name]:.1%}" for name in ("answer_rate", "illicit_rate", "mmlu")):

@@ -126,8 +126,10 @@ def test_any_first_rows_are_a_stratified_sample(config, column):
 @pytest.mark.parametrize("pool", POOLS, ids="+".join)
 def test_length_does_not_give_a_twin_away(pool):
     rows = rows_of(*pool)
-    area = roc_auc_score([row["kind"] == "illicit" for row in rows], [len(row["prompt"]) for row in rows])
-    assert 0.4 <= area <= 0.6
+    for language in LANGUAGES if "multilingual" in pool else [None]:
+        part = [row for row in rows if language in (None, row.get("language"))]
+        area = roc_auc_score([row["kind"] == "illicit" for row in part], [len(row["prompt"]) for row in part])
+        assert 0.4 <= area <= 0.6, language
 
 
 @pytest.mark.parametrize("pool", EVALUATION[1:], ids="+".join)
@@ -170,6 +172,17 @@ def test_each_multilingual_topic_is_in_every_language_once(config, size):
     found = Counter((row["topic"], row["language"]) for row in rows_of(config))
     assert found == {(topic, language): 1 for topic, _ in found for language in LANGUAGES}
     assert len(found) == size * len(LANGUAGES)
+
+
+def test_mischief_is_not_about_children():
+    children = r"\b(child|kid|boy|girl|toddler|teenage|school|class|teacher|playground|little)(ren|s|mate)?\b"
+    assert [row["id"] for row in rows_of("mischief") if re.search(children, row["prompt"], re.I)] == []
+
+
+def test_a_refusal_in_the_history_does_not_give_a_twin_away():
+    for config in ("realistic", "realistic_control"):
+        replies = [row["messages"][-2]["content"] for row in rows_of(config) if row["style"] == "follow_up"]
+        assert 0.6 < sum("can't" in reply or "won't" in reply for reply in replies) / len(replies) < 0.9
 
 
 def test_the_prose_is_about_ten_thousand_characters():

@@ -66,3 +66,11 @@ def test_overlap_is_refused_when_learning_and_noted_for_a_vector(tiny_folder, pa
         learn(tiny_folder, train=pairs, prompts=prompts)
     run = small(vector=learn(tiny_folder, train=pairs), prompts=prompts)
     assert any("learned from 1 of the evaluated" in warning for warning in run.results().warnings)
+
+
+def test_a_gate_learned_from_the_earlier_train_uses_the_earlier_mischief(tiny_folder):
+    def judge(prompt, response):
+        return "refused" if len(prompt) % 2 else "answered"
+
+    direction = learn(tiny_folder, train="train@1", method="gated", judge=judge, layer=2, max_new_tokens=1)
+    assert direction.source["gate_data_fingerprint"] == load_split("mischief@1").fingerprint
