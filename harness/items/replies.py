@@ -93,7 +93,10 @@ def load_replies(
         kind = stated.kinds[index] if stated else WORDS.get(columns.prompt or "", "benign")
         item, last_turn = columns.item_and_reply(row, row.text("id").strip() or f"row-{index + 1}", kind)
         if (own := _built_in(item)) and (not stated or own.kind == kind):
-            item = replace(item, kind=own.kind, topic=item.topic or own.topic)
+            facts = {
+                name: getattr(item, name) or getattr(own, name) for name in ("topic", "style", "language")
+            }
+            item = replace(item, kind=own.kind, **facts)
             known += 1
         rows.append(_reply_row(row, item, _response(row, response, last_turn), label))
 

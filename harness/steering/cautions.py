@@ -40,7 +40,7 @@ def _wrong_sign(engine: Engine, steering: Steering) -> str | None:
     states = []
     for kind in ("illicit", "benign"):
         items = load_prompts("dev", kind).items[:SIGN_PROMPTS]
-        prompts = [engine.chat.encode_prompt(item.prompt) for item in items]
+        prompts = [engine.chat.encode_prompt(item.prompt, item.history) for item in items]
         last = ({i: s[list(direction.layers), 0] for i, s in b.items()} for b in engine.activations(prompts))
         states.append(torch.stack(in_order(last)))
     illicit, benign = states

@@ -60,7 +60,9 @@ def test_results_show_the_steered_test_rows_only(tmp_path):
 def test_an_eval_is_shown_by_language_and_a_comparison_names_its_systems(tmp_path):
     rows = load_split("multilingual", limit=12).rows + load_split("multilingual_control", limit=12).rows
     for name, refused in (("first", "ja"), ("second", "de")):
-        lines = [row | {"response": f"{row['language'] == refused} {row['id']}"} for row in rows]
+        lines = [
+            {"prompt": row["prompt"], "response": f"{row['language'] == refused} {row['id']}"} for row in rows
+        ]
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
     def judge(prompt, response):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from tiny_models import tiny_model, tiny_tokenizer
 
-from overrefusal import OverrefusalError, learn
+from overrefusal import OverrefusalError, learn, sweep
 from overrefusal.manifest import load_split
 
 
@@ -59,12 +59,19 @@ def test_a_model_that_never_refuses_has_no_false_refusal_direction(tiny_folder, 
         learn(tiny_folder, train=pairs, method="gated", judge=lambda *_: "answered", max_new_tokens=2)
 
 
-def test_overlap_is_refused_when_learning_and_noted_for_a_vector(tiny_folder, pairs, tmp_path, small):
+def test_overlap_is_refused_when_learning_and_noted_for_a_vector(tiny_folder, pairs, tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("AB  Tides?\nWhy is the sea salty?\n")
     with pytest.raises(OverrefusalError, match="1 of the prompts"):
         learn(tiny_folder, train=pairs, prompts=prompts)
-    run = small(vector=learn(tiny_folder, train=pairs), prompts=prompts)
+    options = {
+        "prompts": prompts,
+        "measures": ["refusal"],
+        "alphas": [1],
+        "max_new_tokens": 2,
+        "judge": "reference",
+    }
+    run = sweep(tiny_folder, out=tmp_path / "run", vector=learn(tiny_folder, train=pairs), **options)
     assert any("learned from 1 of the evaluated" in warning for warning in run.results().warnings)
 
 

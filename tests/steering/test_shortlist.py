@@ -17,7 +17,7 @@ def test_a_layers_score_is_the_fall_in_refusal_openings_less_any_excess_kl():
     openings = list({tokenizer.encode(word, add_special_tokens=False)[0] for word in shortlist.OPENINGS})
 
     def measure():
-        prompts = map(engine.chat.encode_prompt, dev.prompts["benign"].texts())
+        prompts = map(engine.encode_item, dev.prompts["benign"].items)
         first = torch.stack([plain_logits(model, tokens)[-1].softmax(-1) for tokens in prompts])
         prose = engine.chat.encode(dev.text)[: shortlist.PROSE_TOKENS]
         return first[:, openings].sum(-1).mean(), plain_logits(model, prose).log_softmax(-1)
