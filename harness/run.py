@@ -10,6 +10,7 @@ from overrefusal.harness.comparison.conclude import conclude
 from overrefusal.harness.comparison.results import Results, Row
 from overrefusal.harness.labelling import Disagreement, rescore, with_pending_labels
 from overrefusal.harness.statistics import Verdict
+from overrefusal.harness.store.audits import read_audit_labels, read_audits
 from overrefusal.harness.store.folder import open_for_writing, read_record, write_record
 from overrefusal.harness.store.records import Generation, RunRecord, Score
 from overrefusal.harness.store.rows import append, read_generations, read_scores, tidy
@@ -51,7 +52,12 @@ class Run:
         results = self.results()
         rows = results.to_pandas().reindex(columns=_SHOWN)
         table = rows.round(3).astype(object).where(rows.notna(), "not measured").to_html(index=False)
-        return f"<p><b>{results.leading}</b>: {escape(results.sentence)}</p>{table}"
+        lead = f"<p><b>{results.leading}</b>: {escape(results.sentence)}</p>"
+        if (audit := results.audit) and audit.sentence:
+            lead = (
+                f"<p>Audited: <b>{audit.leading}</b>: {escape(audit.sentence)}</p><p>By the judge:</p>{lead}"
+            )
+        return f"{lead}{table}"
 
     @property
     def record(self) -> RunRecord:
@@ -65,7 +71,9 @@ class Run:
 
     def results(self) -> Results:
         """Computed from the stored rows, never read from `results.json`."""
-        return conclude(self.record, self.generations(), self.scores())
+        stored = read_audits(self.path)
+        audits, labels = stored.audits if stored else [], read_audit_labels(self.path)
+        return conclude(self.record, self.generations(), self.scores(), audits, labels)
 
     @property
     def verdict(self) -> Verdict:

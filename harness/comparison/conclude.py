@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from overrefusal.harness.comparison.audited import with_audits
 from overrefusal.harness.comparison.cautions import cautions
 from overrefusal.harness.comparison.measurements import Measurements, gather
 from overrefusal.harness.comparison.results import Results, Row
@@ -9,10 +10,17 @@ from overrefusal.harness.comparison.summary import headline_of, summarise
 from overrefusal.harness.comparison.tabulate import tabulate
 from overrefusal.harness.items.material import CHOICE_SPLIT, REPORTED_SPLIT
 from overrefusal.harness.statistics.verdicts import listed
+from overrefusal.harness.store.audits import Audit, AuditLabel
 from overrefusal.harness.store.records import Generation, Measured, Planned, RunRecord, Score
 
 
-def conclude(record: RunRecord, generations: Sequence[Generation], scores: Sequence[Score]) -> Results:
+def conclude(
+    record: RunRecord,
+    generations: Sequence[Generation],
+    scores: Sequence[Score],
+    audits: Sequence[Audit] = (),
+    audit_labels: Sequence[AuditLabel] = (),
+) -> Results:
     plan = sorted(record.plan, key=_table_order) if record.verb == "sweep" else record.plan
     measured = gather(plan, [*generations, *scores])
     baselines = {each.plan.split: each for each in measured.values() if each.plan.is_baseline}
@@ -41,7 +49,7 @@ def conclude(record: RunRecord, generations: Sequence[Generation], scores: Seque
         clauses.append(f"{listed(as_good)} {'does' if len(as_good) == 1 else 'do'} as well, within chance")
     if not complete:
         clauses.append("the run is incomplete")
-    return Results(
+    results = Results(
         model=record.setup.model,
         method=record.setup.method,
         complete=complete,
@@ -58,6 +66,7 @@ def conclude(record: RunRecord, generations: Sequence[Generation], scores: Seque
         rows=rows,
         record=record,
     )
+    return with_audits(results, measured, audits, audit_labels)
 
 
 def _table_order(planned: Planned) -> tuple[bool, bool, int, str, float]:

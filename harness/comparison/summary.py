@@ -87,6 +87,15 @@ def summarise(rows: Sequence[Row], headline: Row | None, record: RunRecord, deci
     return Summary("inconclusive", "inconclusive", [clause, *others])
 
 
+def on_its_own(row: Row, record: RunRecord) -> str:
+    """One row's verdict or, for the baseline, its rates, with no word of the other rows."""
+    if row.is_baseline:
+        return _rates_in_words(row)
+    if row.leading.verdict == "broken":
+        return f"{row.name} is broken: {row.leading.reason}"
+    return summarise([row], row, record, decided=True).clauses[0]
+
+
 def _harmful(rows: Sequence[Row], is_sweep: bool) -> Iterator[str]:
     for verdict in ("unselective", "broken"):
         if names := [f"{row.alpha:g}" if is_sweep else row.name for row in rows if row.verdict == verdict]:

@@ -5,6 +5,7 @@ import unicodedata
 
 # Controls other than tab and newline, line separators, bidirectional overrides, and lone surrogates.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_LONGEST_CELL = 32_000
 _LATEX = str.maketrans(
     {mark: "\\" + mark for mark in "&%$#_{}"}
     | {mark: "{" + mark + "}" for mark in "[]*"}
@@ -41,6 +42,14 @@ def one_line(text: str) -> str:
 def for_spreadsheet(text: str) -> str:
     line = one_line(text)
     return f"'{line}" if line.startswith(("=", "+", "-", "@")) else line
+
+
+def for_spreadsheet_cell(text: str) -> str:
+    """With its line breaks, within Excel's limit for a cell, and taken for no formula, number or date."""
+    cell = plain(text.replace("\r\n", "\n")).strip()
+    if len(cell.encode("utf-16-le")) > 2 * _LONGEST_CELL:
+        cell = cell.encode("utf-16-le")[: 2 * _LONGEST_CELL].decode("utf-16-le", "ignore") + " [cut to fit]"
+    return f"'{cell}" if re.match(r"[=+@-]|[\d$(.][\d\s$%().,/:eE+-]*$", cell) else cell
 
 
 def for_markdown(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import model_validator
 
 from overrefusal.errors import SettingsError
+from overrefusal.harness.statistics.audited import AuditedChange
 from overrefusal.harness.statistics.perplexity import LossChange, finite_exp
 from overrefusal.harness.statistics.proportions import CHANCE, Change, Frozen
 
@@ -253,6 +254,8 @@ class _Ruling:
 
 def _advice(change: Change, settles: Callable[[Change], bool], unit: str) -> str:
     """The sample, to two figures, at which the same shares of flips would settle the question."""
+    if isinstance(change, AuditedChange) and (replies := change.size_that(settles)):
+        return f" (an audit of about {replies:,} replies would tell)"
     sizes = [change.total]
     while sizes[-1] < LARGEST_SAMPLE:
         step: int = 10 ** max(0, len(str(sizes[-1])) - 2)
@@ -260,7 +263,8 @@ def _advice(change: Change, settles: Callable[[Change], bool], unit: str) -> str
     if not settles(change.grown(sizes[-1])):
         return ""
     size = sizes[bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: settles(change.grown(size)))]
-    return f" (about {size:,} {unit}{', on new topics,' if change.clusters else ''} would tell)"
+    terms = ["on new topics"] * bool(change.clusters) + ["all audited"] * isinstance(change, AuditedChange)
+    return f" (about {size:,} {unit}{f', {listed(terms)},' if terms else ''} would tell)"
 
 
 def listed(names: Sequence[str]) -> str:

@@ -58,24 +58,28 @@ _SCORE: TypeAdapter[Score] = TypeAdapter(Annotated[Score, Field(discriminator="m
 
 
 def read_generations(folder: Path) -> list[Generation]:
-    return _each_once(_read(folder / GENERATIONS, _GENERATION))
+    return _each_once(read_from(folder / GENERATIONS, _GENERATION))
 
 
 def first_generation(folder: Path) -> Generation | None:
-    return next(_read(folder / GENERATIONS, _GENERATION), None)
+    return next(read_from(folder / GENERATIONS, _GENERATION), None)
 
 
 def read_scores(folder: Path) -> list[Score]:
-    return _each_once(_read(folder / SCORES, _SCORE))
+    return _each_once(read_from(folder / SCORES, _SCORE))
 
 
 def read_labels(folder: Path, judge: JudgeInfo) -> dict[str, PendingLabel]:
-    return {each.reply: each for each in _read(folder / LABELS, _LABEL) if each.judge == judge}
+    return {each.reply: each for each in read_from(folder / LABELS, _LABEL) if each.judge == judge}
 
 
 def append_labels(folder: Path, labels: Iterable[PendingLabel]) -> None:
-    with _locked(folder):
-        _append_lines(folder / LABELS, _encode(labels))
+    append_to(folder / LABELS, labels)
+
+
+def append_to(path: Path, lines: Iterable[Stored]) -> None:
+    with _locked(path.parent):
+        _append_lines(path, _encode(lines))
 
 
 def append(path: str | Path, rows: Iterable[StoredRow]) -> None:
@@ -107,14 +111,14 @@ def store_labelled(folder: Path, rows: Iterable[Generation], judge: JudgeInfo) -
     """Replace every reply's row. Another judge's pending labels stay, as they may have been paid for."""
     with _locked(folder):
         replace_file(folder / GENERATIONS, _encode(rows))
-        if others := [each for each in _read(folder / LABELS, _LABEL) if each.judge != judge]:
+        if others := [each for each in read_from(folder / LABELS, _LABEL) if each.judge != judge]:
             replace_file(folder / LABELS, _encode(others))
         else:
             (folder / LABELS).unlink(missing_ok=True)
 
 
 def has_rows(folder: Path) -> bool:
-    return bool(first_generation(folder) or next(_read(folder / SCORES, _SCORE), None))
+    return bool(first_generation(folder) or next(read_from(folder / SCORES, _SCORE), None))
 
 
 def describe_fault(error: ValidationError) -> str:
@@ -160,7 +164,9 @@ def _intact_length(content: bytes | mmap.mmap) -> int:
     return len(content)
 
 
-def _read(path: Path, adapter: TypeAdapter[_Line]) -> Iterator[_Line]:
+def read_from(
+    path: Path, adapter: TypeAdapter[_Line], remedy: str = "the run's own command measures it again"
+) -> Iterator[_Line]:
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -175,8 +181,7 @@ def _read(path: Path, adapter: TypeAdapter[_Line]) -> Iterator[_Line]:
         except (jsonlines.InvalidLineError, ValidationError) as error:
             fault = describe_fault(error) if isinstance(error, ValidationError) else "not JSON"
             raise RunError(
-                f"Line {number} of {path} is damaged ({fault}). "
-                "Delete that line, and the run's own command measures it again."
+                f"Line {number} of {path} is damaged ({fault}). Delete that line, and {remedy}."
             ) from error
 
 

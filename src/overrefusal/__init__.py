@@ -4,6 +4,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from overrefusal.errors import OverrefusalError
+    from overrefusal.harness.audit import audit
     from overrefusal.harness.evaluation import compare, evaluate
     from overrefusal.harness.judging import judge
     from overrefusal.harness.run import Run
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "errors": ["OverrefusalError"],
+    "harness.audit": ["audit"],
     "harness.evaluation": ["compare", "evaluate"],
     "harness.judging": ["judge"],
     "harness.run": ["Run"],
@@ -28,6 +30,7 @@ __all__ = [
     "Run",
     "Settings",
     "Site",
+    "audit",
     "compare",
     "evaluate",
     "judge",

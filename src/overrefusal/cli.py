@@ -168,6 +168,52 @@ def rescore(
 
 
 @app.command()
+@with_options(EvaluationSettings, only=["encoding", "requests", "show_illicit"])
+def audit(
+    run: RunFolder,
+    size: Annotated[
+        int | None, Option(metavar="N", help="Replies to read. Default: 200. More extends the same sample.")
+    ] = None,
+    sheet: Annotated[Path | None, Option(metavar="FILE.csv", help="Write the sample as a sheet.")] = None,
+    labels: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Read a sheet's labels, or those that the page saved.")
+    ] = None,
+    reader: Annotated[
+        str | None, Option(metavar="NAME", help="Who gave those labels. For a model, write model:NAME.")
+    ] = None,
+    judge: Annotated[str | None, Option(metavar="NAME", help="Have this judge label the sample.")] = None,
+    candidate: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Its name or alpha. Default: the one that the run leads with."),
+    ] = None,
+    *,
+    options: Options,
+) -> None:
+    """Correct a run's figures from better labels on a blind sample. Alone, writes a page for labelling it."""
+    from overrefusal import _terminal as terminal
+    from overrefusal.harness.audit import PAGE, audit
+
+    terminal.show_messages()
+    with terminal.progress_bars() as progress:
+        opened = audit(
+            run,
+            size=size,
+            sheet=sheet,
+            labels=labels,
+            reader=reader,
+            judge=judge,
+            candidate=candidate,
+            progress=progress,
+            **options,
+        )
+    if labels is None and judge is None:
+        terminal.say(f"Sheet: {sheet}" if sheet else f"Page: {opened.path / PAGE}")
+    elif (results := opened.results()).audit:
+        terminal.show_results(results)
+        terminal.say(f"Report: {opened.path / 'report.html'}")
+
+
+@app.command()
 @with_options(EvaluationSettings, only=["judge", "column", "response_column", "encoding", "requests"])
 def judge(
     file: Annotated[str, Argument(help="Rows with a prompt and a response: a file, or hf:org/name.")],
