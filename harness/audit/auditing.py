@@ -17,9 +17,9 @@ from overrefusal.harness.audit.sheet import check_sheet, read_sheet, write_sheet
 from overrefusal.harness.comparison.readers import latest
 from overrefusal.harness.judging.labels import Judge, Label
 from overrefusal.harness.judging.loading import JudgeSpec, load_judge
-from overrefusal.harness.labelling import REQUESTS, judge_info, judgements_as_made
+from overrefusal.harness.labelling import REQUESTS, judge_info, judgements_as_made, refuse_no_labels
 from overrefusal.harness.progress import Progress, silent, tracked
-from overrefusal.harness.report import write_report
+from overrefusal.harness.report import check_report, write_report
 from overrefusal.harness.run import Run
 from overrefusal.harness.store.audits import (
     Audit,
@@ -74,6 +74,7 @@ def audit(
     )
     opened, size = Run(Path(run)), size and int(size)
     with sole_writer(opened.path):
+        check_report(opened.path, opened.record.verb)
         source = Source(opened)
         if labels is not None:
             _take_labels(source, Path(labels).expanduser(), encoding, reader or UNNAMED, candidate, size)
@@ -169,19 +170,21 @@ def _ask_judge(source: Source, drawn: Audit, judge: Judge, requests: int, progre
     done = _given_by(folder, name, "model")
     waiting = _shown(source, drawn, [item for item in drawn.items(drawn.size) if item not in done])
     write_audits(folder, source.with_audit(drawn))
-    batches, declined = judgements_as_made(judge, [each.reply for each in waiting], requests), 0
+    batches, declined = judgements_as_made(judge, [each.reply for each in waiting], requests), []
     try:
         for batch in tracked(batches, progress, "Audit", len(waiting)):
             made = {waiting[at].item: each.label for at, each in batch.items() if each.label != "unlabelled"}
-            declined += len(batch) - len(made)
+            declined += [each for each in batch.values() if each.label == "unlabelled"]
             _store(folder, made, name, "model")
     except JudgeError as error:
         raise JudgeError(f"{error} Every label so far is stored, and the same command resumes.") from error
+    if len(declined) == len(waiting) and not done:
+        refuse_no_labels(judge, declined)
     if declined:
         log.warning(
             "%s gave no label for %d replies. Try again, or label them yourself: they come first in the "
             "page and the sheet.",
-            *(judge.name, declined),
+            *(judge.name, len(declined)),
         )
 
 

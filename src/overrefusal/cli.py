@@ -209,7 +209,7 @@ def audit(
     if labels is None and judge is None:
         terminal.say(f"Sheet: {sheet}" if sheet else f"Page: {opened.path / PAGE}")
     elif (results := opened.results()).audit:
-        terminal.show_results(results)
+        terminal.show_results(results, opened.path)
         terminal.say(f"Report: {opened.path / 'report.html'}")
 
 

@@ -12,6 +12,7 @@ from made_up_runs import labels, store
 from overrefusal import audit, compare
 from overrefusal.cli import main
 from overrefusal.errors import DataError, JudgeError, RunError, SettingsError
+from overrefusal.harness.judging import Judgement
 
 
 @pytest.fixture
@@ -127,8 +128,6 @@ class Paid:
         self.asked, self.fails_at, self.declines = [], fails_at, declines
 
     def __call__(self, replies):
-        from overrefusal.harness.judging import Judgement
-
         if len(self.asked) == self.fails_at:
             raise JudgeError("Out of credit.")
         self.asked += replies
@@ -138,6 +137,8 @@ class Paid:
 
 def test_a_judge_that_fails_or_declines_loses_no_label(run, sheet):
     first, second = Paid(fails_at=70), Paid(declines=3)
+    with pytest.raises(JudgeError, match="no usable label"):
+        audit(run, judge=Paid(declines=200))
     with pytest.raises(JudgeError, match="the same command resumes"):
         audit(run, judge=first)
     results = audit(run, judge=second).results()
