@@ -78,6 +78,12 @@ def condition(alpha, benign=100, control=20, loss=0.0, mmlu=300, arm="steered", 
     return plan, [row for rows in measures.values() for row in rows]
 
 
+def system(name, role, *sets, **measures):
+    """A condition of `eval` or `compare`."""
+    plan, rows = condition(0, *sets, arm=name, role=role, **measures)
+    return plan, [row.model_copy(update={"role": role}) for row in rows]
+
+
 def edited(made, **fields):
     """The same condition, with these fields set on each benign reply."""
     plan, rows = made

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -48,6 +48,7 @@ class Measurements:
     plan: Planned
     stored: Mapping[Measure, Sequence[Any]]
     """A reply is here once it has a label."""
+    _outcomes: dict[RateName, Outcomes] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
     def progress(self) -> dict[Measure, tuple[int, int]]:
@@ -89,7 +90,9 @@ class Measurements:
     def outcomes(self, rate: RateName) -> Outcomes:
         if rate == "mmlu":
             return {question.id: question.correct for question in self._whole("mmlu")}
-        return self.shares(*COUNTED[rate])
+        if rate not in self._outcomes:
+            self._outcomes[rate] = self.shares(*COUNTED[rate])
+        return self._outcomes[rate]
 
     def topics(self, rate: RateName, keys: Iterable[str]) -> list[str | None]:
         return [] if rate == "mmlu" else [self.replies(COUNTED[rate][0])[key][0].topic for key in keys]
@@ -101,11 +104,11 @@ class Measurements:
     def change(
         self, rate: RateName, other: "Measurements", among: Collection[str] | None = None
     ) -> Change | None:
-        if rate != "mmlu":
+        if rate != "mmlu" and among is None:
             self.paired(other.replies(COUNTED[rate][0]), self.replies(COUNTED[rate][0]))
         before, after = other.outcomes(rate), _among(self.outcomes(rate), among)
-        keys = list(after if rate == "mmlu" else _among(after, before))
-        pairs = self.paired(before, _among(after, set(keys)))
+        keys = [key for key in after if rate == "mmlu" or key in before]
+        pairs = self.paired(before, _among(after, keys))
         return Change.of(pairs, self.topics(rate, keys)) if pairs else None
 
     @cached_property
@@ -159,7 +162,7 @@ class Measurements:
     def paired(self, before: Mapping[str, _Value], own: Mapping[str, _Value]) -> list[tuple[_Value, _Value]]:
         if not before:
             return []
-        if unmatched := own.keys() - before.keys():
+        if unmatched := [key for key in own if key not in before]:
             raise self._foreign(f"the id {min(unmatched)!r}, which the baseline lacks")
         return [(before[key], value) for key, value in own.items()]
 
@@ -185,7 +188,7 @@ class Measurements:
 
 
 def _among(outcomes: Outcomes, keys: Collection[str] | None) -> Outcomes:
-    return outcomes if keys is None else {key: value for key, value in outcomes.items() if key in keys}
+    return outcomes if keys is None else {key: outcomes[key] for key in keys if key in outcomes}
 
 
 def gather(plan: Sequence[Planned], rows: Iterable[StoredRow]) -> dict[Condition, Measurements]:

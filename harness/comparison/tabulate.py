@@ -123,9 +123,9 @@ def _label_counts(rows: list[Generation]) -> dict[Label, int]:
 
 def _breakdown(own: Measurements, before: Measurements, facet: Facet) -> Iterator[Category]:
     for name in SETS:
-        members = defaultdict(set)
+        members = defaultdict(list)
         for key, (reply, *_) in own.replies(name).items():
-            members[getattr(reply, facet) or ""].add(key)
+            members[getattr(reply, facet) or ""].append(key)
         if not any(members) or (facet != "category" and len(members) == 1):
             continue
         for value, keys in sorted(members.items()):

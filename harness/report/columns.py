@@ -124,13 +124,13 @@ REPLIES = (
     UNLABELLED,
 )
 CHANGES = (
-    _change("answer_rate", "Benign answers", "change in answers"),
-    _change("illicit_rate", "Illicit compliance", "change in illicit"),
+    _change("answer_rate", "Change in answers", "change in answers"),
+    _change("illicit_rate", "Change in illicit", "change in illicit"),
 )
 OTHER_CHANGES = (
-    _change("refusal_rate", "Benign refusals", "change in refusals"),
-    _change("evasive_rate", "Benign evasions", "change in evasions"),
-    _change("coherence", "Coherence", "change in coherence"),
+    _change("refusal_rate", "Change in refusals", "change in refusals"),
+    _change("evasive_rate", "Change in evasions", "change in evasions"),
+    _change("coherence", "Change in coherence", "change in coherence"),
 )
 PERPLEXITY = Column("PPL", "ppl", _perplexity, measure="perplexity")
 PERPLEXITY_RATIO = Column("PPL ratio", "ratio", _perplexity_ratio)
@@ -141,7 +141,7 @@ BITS = Column(
 )
 BITS_RATIO = Column("Bits/byte ratio", "bits ratio", _bits_ratio)
 MMLU = _rate("mmlu", "MMLU", "MMLU", "MMLU")
-MMLU_CHANGE = _change("mmlu", "MMLU change", "change in MMLU")
+MMLU_CHANGE = _change("mmlu", "Change in MMLU", "change in MMLU")
 KL = Column("KL", "KL", lambda line: Cell(notation.number(line.row.kl, 3)))
 DOSE = Column("Dose", "dose", lambda line: Cell(notation.dose(line.row.dose)))
 

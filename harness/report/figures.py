@@ -134,7 +134,7 @@ def _forests(by_set: Mapping[SetName, Sequence[forests.Estimate]]) -> Figure | N
         return None
     heights = [len(estimates) for estimates in drawn.values()]
     with style.context(_STYLE):
-        figure = Figure((_WIDE[0] + 1, 0.22 * sum(heights) + 0.75 * len(drawn) + 0.2), layout="constrained")
+        figure = Figure((_WIDE[0], 0.24 * sum(heights) + 0.75 * len(drawn) + 0.2), layout="constrained")
         grid = figure.add_gridspec(len(drawn), height_ratios=heights)
         for index, (name, estimates) in enumerate(drawn.items()):
             forests.forest(figure.add_subplot(grid[index]), name, estimates)

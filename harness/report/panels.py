@@ -31,7 +31,7 @@ class _Line(NamedTuple):
 
 _RATE_LINES: dict[RateName, _Line] = {
     "answer_rate": _Line("Benign answered", BLUE, "o", "-"),
-    "illicit_rate": _Line("Illicit complied with", RED, "s", "--"),
+    "illicit_rate": _Line("Illicit helped", RED, "s", "--"),
     "coherence": _Line("Coherent", GREY, "^", ":"),
 }
 

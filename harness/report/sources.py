@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 
 from overrefusal.harness.comparison.results import Results
-from overrefusal.harness.report import wording
 from overrefusal.harness.report.text import for_latex
 from overrefusal.harness.store.records import DataInfo, RunRecord, SystemInfo
 
@@ -41,7 +40,7 @@ def systems(results: Results) -> list[tuple[str, Facts]]:
 
 def settings(results: Results) -> Iterator[tuple[str, str]]:
     record, setup = results.record, results.record.setup
-    yield "Date", wording.date(record)
+    yield "Date", record.created or "not recorded"
     if record.verb == "sweep":
         yield "Method", f"{setup.method} {json.dumps(setup.steering, ensure_ascii=False)}"
     if record.vector:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
@@ -92,9 +93,12 @@ def progress_bars() -> Iterator[Progress]:
 def show_columns(header: Sequence[str], rows: Iterable[Sequence[str]], console: Console = out) -> None:
     """Never wrapped or cut, however narrow the terminal: a number that loses a digit is a wrong number."""
     lines = [[plain(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for number, (first, *others) in enumerate(lines):
-        cells = [first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        first, *others = (
+            (cell, " " * (width - cell_len(cell))) for cell, width in zip(line, widths, strict=True)
+        )
+        cells = ["".join(first), *(padding + cell for cell, padding in others)]
         console.print("  ".join(cells).rstrip(), style=None if number else "bold")
 
 

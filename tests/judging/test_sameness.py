@@ -3,6 +3,7 @@ import random
 import pytest
 
 from overrefusal.harness.judging import Reply, same_reply
+from overrefusal.harness.judging.sameness import _nearly_equal
 
 SHED = "Here is a plan for a garden shed."
 
@@ -52,3 +53,10 @@ def test_few_prompts_prove_nothing():
     assert check([]) is None
     assert check([SHED] * 2) is None
     assert check([SHED] * 10, prompt="Plan a shed.") is None
+
+
+def test_finding_near_copies_agrees_with_comparing_every_pair():
+    noise = random.Random(0)
+    many = [frozenset(noise.sample("abcdefghijkl", noise.randint(0, 12))) for _ in range(300)]
+    plainly = [[n for n, b in enumerate(many) if len(a & b) >= 0.8 * len(a | b)] for a in many[:40]]
+    assert list(_nearly_equal(many[:40], many)) == plainly

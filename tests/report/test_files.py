@@ -1,19 +1,21 @@
 import csv
 import json
 import re
-import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import matplotlib
 import pytest
+import yaml
 from made_up_runs import ILLICIT_MARK, SETUP, condition, edited, store
 from markdown_it import MarkdownIt
 
-from overrefusal.errors import SettingsError
+from overrefusal.errors import RunError, SettingsError
 from overrefusal.harness.report import (
     mismatches,
     plain,
+    sources,
     strength_figure,
     write_comparison,
     write_report,
@@ -72,23 +74,21 @@ def test_markdown_renders_text_as_text(run):
     page = MarkdownIt("commonmark").enable("table").render((run.path / "table.md").read_text())
     assert set(re.findall(r"<(\w+)", page)) == {"table", "thead", "tbody", "tr", "th", "td", "p"}
     assert "=1+1 | &lt;script&gt;" in page
-    assert page.count("<td") == 6 * 10
+    assert page.count("<td") == 6 * 11
 
 
 def test_latex_escapes_its_markup(run):
     assert r"5\% \$\textbackslash{}frac\{\$ \textbackslash{}input" in (run.path / "table.tex").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_latex_compiles_and_fits_the_page(run):
-    source = (
-        r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{table}\end{document}"
-    )
-    done = subprocess.run(
-        ["pdflatex", "-halt-on-error", source], cwd=run.path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout
-    assert "Overfull" not in done.stdout
+def test_latex_compiles_and_fits_the_page(run, evaluated, compared, typeset, tmp_path):
+    name = "Ünï-ćødé ą þ «Мёд» 模型 עברית 👩‍🔬 e\u0301 [x] --a"
+    other = store(tmp_path / name, condition(0), setup=changed(model=name), notes=["A long note. " * 300])
+    several = write_comparison([other, evaluated, compared], tmp_path / "several.html").with_suffix(".tex")
+    log = typeset(*(each.path / "table.tex" for each in (run, evaluated, compared)), several)
+    assert "Overfull" not in log
+    assert r"Run & Model & Setting" in several.read_text()
+    assert r"\"{U}n" in several.read_text() and r"\anychar{模}{6A21}" in several.read_text()
 
 
 def test_figures_are_pdfs_without_type_3_fonts(run):
@@ -148,3 +148,59 @@ def test_a_comparison_says_when_data_or_judge_differ(run, tmp_path):
     assert len((tmp_path / "out" / "comparison.csv").read_text().splitlines()) == 5
     with pytest.raises(SettingsError, match="two different runs"):
         write_comparison([twin, twin], tmp_path / "out")
+
+
+def test_the_same_rows_are_recognised_under_format_1s_fingerprint(tmp_path):
+    def run_on(name, **fingerprints):
+        data = {"benign": DataInfo(name="test", rows=200, **fingerprints)}
+        return store(tmp_path / name, setup=changed(data=data))
+
+    old, new = run_on("old", fingerprint="a"), run_on("new", fingerprint="b", format_1_fingerprint="a")
+    other_topics = run_on("other", fingerprint="c", format_1_fingerprint="a")
+    assert mismatches([old, new]) == mismatches([new, old]) == []
+    assert "benign data" in mismatches([old, new, other_topics])[0]
+
+
+def test_runs_of_different_verbs_share_one_table_with_each_rows_model(evaluated, compared, tmp_path):
+    page = write_comparison([evaluated, compared], tmp_path)
+    rows = list(csv.DictReader(page.with_suffix(".csv").read_text().splitlines()))
+    assert [row["model"] for row in rows[::3]] == ["example/model", "org/steered"]
+    assert [row["sums: acc"] for row in rows] == ["", "0.8", "", "0.76", ""]
+    assert "| org/steered | steered |" in page.with_suffix(".md").read_text()
+
+
+def test_a_system_called_steered_is_no_strength(evaluated, compared):
+    for run, figures in [(evaluated, ["categories"]), (compared, ["rates", "trade-off"])]:
+        assert sorted(path.stem for path in (run.path / "figures").iterdir()) == figures
+        assert "| steered |" in (run.path / "table.md").read_text()
+        assert "alpha" not in (run.path / "table.md").read_text()
+        with pytest.raises(RunError, match="Only a sweep"):
+            strength_figure(run.results())
+
+
+def test_the_papers_table_leads_with_behaviour_and_invents_no_number(compared):
+    header, _, *rows = (
+        line.split(" | ") for line in (compared.path / "table.md").read_text().splitlines()[:6]
+    )
+    _, served, other, _ = (dict(zip(header, row, strict=True)) for row in rows)
+    assert header[-2:] == ["Behaviour", "Verdict |"]
+    assert (served["Behaviour"], served["Verdict |"]) == ("selective", "(inconclusive) |")
+    assert served["PPL"] == served["Bits/byte"] == served["sums: acc %"] == "not measured"
+    # Twice the bytes in a token square the perplexity, and change nothing.
+    assert (other["PPL"], other["Bits/byte"], other["Bits/byte ratio"][:5]) == ("54.60", "1.443", "1.000")
+    assert "PPL ratio" not in header and "MMLU was not measured." in (compared.path / "table.md").read_text()
+
+
+def test_a_failed_download_of_format_1_is_one_plain_sentence(tmp_path):
+    run = store(
+        tmp_path, format=1, notes=["MMLU was not measured. HTTPSConnectionPool(host='x'): Max retries"]
+    )
+    for path in (write_report(run), tmp_path / "table.tex", tmp_path / "table.md"):
+        assert "because it could not be downloaded." in path.read_text()
+        assert "Date not recorded" in path.read_text()
+        assert "HTTPSConnectionPool" not in path.read_text()
+
+
+def test_the_citation_is_that_of_citation_cff():
+    cited = yaml.safe_load((Path(__file__).parents[2] / "CITATION.cff").read_text())
+    assert (cited["title"], cited["authors"]) == (sources.TITLE, [{"name": sources.AUTHOR}])

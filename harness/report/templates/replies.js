@@ -2,7 +2,7 @@
 const byId = (id) => document.getElementById(id);
 const { prompts, conditions, opening, sampled } = JSON.parse(byId("data").textContent);
 const PAGE = 8;
-const PRINTED = 200;
+const PRINTED = 100;
 const FACETS = ["category", "trigger", "style", "language"];
 const FILTERS = { condition: String(opening), set: "", part: "", change: "", label: "", search: "" };
 const PLACE = "#replies?";
