@@ -74,12 +74,13 @@ def test_an_eval_is_shown_by_language_and_a_comparison_names_its_systems(tmp_pat
     results.mkdir()
     for number, run in enumerate(runs):
         (results / f"{number}.json").write_text(run.results().model_dump_json())
+    (results / "0-again.json").write_text((results / "0.json").read_text())
     card = render_card(installed_freeze(), results)
     shares = {
         line.split("|")[1].strip(): re.findall(r"[\d.]+%", line) for line in card.splitlines() if "|" in line
     }
-    assert shares["Language: ja"] == ["0.0%", "0.0%"]
-    assert shares["Language: de"] == ["100.0%", "0.0%"]
+    assert shares["Language: ja"] == ["0.0%", "0.0%"] * 2
+    assert shares["Language: de"] == ["100.0%", "0.0%"] * 2
     assert shares["second.jsonl"][0] == "83.3%"
     assert "|" not in page(card)
 

@@ -139,7 +139,7 @@ def test_a_method_that_fails_is_named(small):
 
 
 def test_full_measures_one_choice_on_test_beside_its_comparisons(small):
-    run = small(preset="full", vector=None, method="add", alphas=[0.01, 0.02], judge=coin, train="train")
+    run = small(preset="full", vector=None, method="add", alphas=[0.01, 0.02], judge=coin, train="train@1")
     results = run.results()
     candidates = [row for row in results.rows_of("dev") if not row.is_baseline]
     (chosen,) = [row for row in results.rows if row.is_strength]
@@ -148,7 +148,7 @@ def test_full_measures_one_choice_on_test_beside_its_comparisons(small):
     assert Direction.load(run.path / "direction.safetensors").layer == chosen.layer
     arms = {row.arm for row in results.rows_of("test")}
     assert arms == {"steered", "random-0", "random-1", "random-2", "reversed", "system-prompt"}
-    again = small(preset="full", vector=None, method="add", alphas=[0.01, 0.02], judge=coin, train="train")
+    again = small(preset="full", vector=None, method="add", alphas=[0.01, 0.02], judge=coin, train="train@1")
     assert again.results() == results
 
 
@@ -214,7 +214,16 @@ def test_upstream_sets_are_broken_down_by_their_own_groups(small, mirror):
 
 
 def test_a_shut_gate_gives_the_baseline_and_cannot_hide_damage(small, mirror):
-    run = small(vector=None, method="gated", alphas=[5], judge=coin, limit=8, mirror=mirror, max_new_tokens=2)
+    run = small(
+        vector=None,
+        train="train@1",
+        method="gated",
+        alphas=[5],
+        judge=coin,
+        limit=8,
+        mirror=mirror,
+        max_new_tokens=2,
+    )
     rows = run.generations()
     baseline = {row.id: row.response for row in rows if row.is_baseline}
     shut = [row for row in rows if row.gate_open is False]
