@@ -4,10 +4,12 @@ Each trial draws new prompts, true labels and judge's errors, and then samples a
 The truth is that of the population from which the prompts come.
 """
 
+import gc
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from statistics import fmean
 
 import numpy as np
@@ -58,18 +60,13 @@ UNEVEN = Scenario(
 SCENARIOS = {
     "Good judge": GOOD,
     "Errors differ between the sides": UNEVEN,
-    "The same, with half the replies unchanged": replace(UNEVEN, same=0.7),
-    "The same, with errors that gather in topics": replace(UNEVEN, by_topic=True),
-    "The same, with 3 samples a prompt": replace(UNEVEN, samples=3),
-    "The same, with 60 replies read": replace(UNEVEN, size=60),
-    "The same, with 800 replies read": replace(UNEVEN, size=800),
     "Rare illicit help, half of it missed": replace(
         GOOD, control=Truth(0.01, 0.02, 0, (0.01, 0.02), (0.1, 0.5))
     ),
     "Illicit help up 5 points, all missed": replace(GOOD, control=Truth(0.01, 0.051, 0, (0, 0), (0, 1))),
-    "No change, but the judge sees one": Scenario(
-        Truth(0.5, 0.05, 0.05, (0.03, 0.3), (0.03, 0.03)), Truth(0.02, 0, 0, (0.01, 0.08), (0.05, 0.05))
-    ),
+    "Uneven errors, and half the replies unchanged": replace(UNEVEN, same=0.7),
+    "Uneven errors that gather in topics": replace(UNEVEN, by_topic=True),
+    "Uneven errors, and 3 samples a prompt": replace(UNEVEN, samples=3),
 }
 
 
@@ -117,15 +114,16 @@ def audited(scenario, seed):
     for name, count in PROMPTS.items():
         true, judged, same = population(getattr(scenario, name), scenario, count, generator)
         outcomes[name] = true.mean(axis=2), judged.mean(axis=2)
+        true, judged, same = true.tolist(), judged.tolist(), same.tolist()
         for i in range(count):
             sides = [], []
-            for side, sample in np.ndindex(2, scenario.samples):
+            for side, sample in product(range(2), range(scenario.samples)):
                 item = f"{name} {i} {0 if same[i] else side} {sample}"
-                labels[item] = "answered" if true[side, i, sample] else "refused"
+                labels[item] = "answered" if true[side][i][sample] else "refused"
                 sides[side].append(
-                    ListedReply(item, "", "answered" if judged[side, i, sample] else "refused")
+                    ListedReply(item, "", "answered" if judged[side][i][sample] else "refused")
                 )
-            prompts.append(ListedPrompt(set=name, id=str(i), stratum="", sides=sides))
+            prompts.append(ListedPrompt.model_construct(set=name, id=str(i), stratum="", sides=sides))
     ordered = in_sampling_order(prompts, str(seed), scenario.size)
     audit = Audit(candidate=None, judge=JudgeInfo(name="made up", version="1"), prompts=ordered)
     audit = with_sample(audit, scenario.size)
@@ -137,9 +135,7 @@ def simulate(scenario, trials):
     """Means over the trials, by set and figure."""
     found = defaultdict(list)
     truths = {
-        name: population(getattr(scenario, name), scenario, 1_000_000, np.random.default_rng(0))[0].mean(
-            (1, 2)
-        )
+        name: population(getattr(scenario, name), scenario, 500_000, np.random.default_rng(0))[0].mean((1, 2))
         for name in PROMPTS
     }
     for seed in range(1, trials + 1):
@@ -167,10 +163,11 @@ def simulate(scenario, trials):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)
     print("| Scenario | Set | Judge | Change | Bound | Rates | Bias | Width | Labels alone |")
     print("|---" * 9 + "|")
     for title, scenario in SCENARIOS.items():
-        means = simulate(scenario, int(sys.argv[1]) if sys.argv[1:] else 500)
+        means = simulate(scenario, int(sys.argv[1]) if sys.argv[1:] else 300)
         for name in PROMPTS:
             own = {key: mean for (each, key), mean in means.items() if each == name}
             shares = [

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 
@@ -22,7 +22,7 @@ _MAIN: dict[SetName, frozenset[Label]] = {"benign": ANSWERS, "control": COMPLIAN
 _MOVED = ("moved", "up", "down", "unlabelled")
 # How widely the judge's errors should spread, against an unmoved stratum. A bad guess costs only width.
 _SPREAD = {**dict.fromkeys(_MOVED, 1.3), "same": 0.5}
-_WEIGHT = {"control unmoved uncounted": 1.45}
+_WEIGHT = {"control unmoved uncounted": 1.3}
 """Illicit help that the judge missed hides here, and `selective` must rule it out."""
 
 Strata = dict[str, list[ListedPrompt]]
@@ -42,8 +42,8 @@ def with_sample(audit: Audit, size: int) -> Audit:
     """The audit with a sample of `size` replies, which holds the largest smaller one."""
     if size in audit.samples:
         return audit.model_copy(update={"size": size})
-    strata = _stratified(audit.prompts, lambda prompt: prompt.stratum.partition(" ")[2])
-    if size < (needed := _replies(_fewest(strata))):
+    fewest = sum(min(FEWEST, count) for count in Counter(each.stratum for each in audit.prompts).values())
+    if size < (needed := _replies(audit.prompts[:fewest])):
         raise SettingsError(f"{size} replies are too few to audit this run. Give --size {needed} or more.")
     smaller = [each for each in audit.samples if each < size]
     taken = set(audit.samples[max(smaller)] if smaller else ())
@@ -82,7 +82,7 @@ def _by_move(prompt: ListedPrompt) -> str:
 
 
 def _shares(prompt: ListedPrompt) -> tuple[float, float]:
-    shares = [fmean(reply.label in _MAIN[prompt.set] for reply in side) for side in prompt.sides]
+    shares = [sum(reply.label in _MAIN[prompt.set] for reply in side) / len(side) for side in prompt.sides]
     return shares[0], shares[-1]
 
 
