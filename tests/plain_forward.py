@@ -23,7 +23,7 @@ def hooked(blocks, edit):
 
     def hook_for(boundary):
         def hook(module, args, output):
-            if isinstance(output, tuple):
+            if isinstance(output, tuple | list):
                 return (edit(output[0], boundary), *output[1:])
             return edit(output, boundary)
 

@@ -43,7 +43,8 @@ SOURCES = {
     "file": "(pathlib.Path(__file__).parent / 'k.txt').write_text('N')\n"
     "def f(x): return (pathlib.Path(__file__).parent / 'k.txt').read_text()",
     "class by exec": "exec('class C:\\n def __call__(s): return N', s := {}); f = s['C']()",
-    "saved tensor": "torch.save({'w': torch.ones(1) * N}, P := __file__ + '.pt')\nf = lambda x: torch.load(P)['w']",
+    "saved tensor": "torch.save({'w': torch.ones(1) * N}, P := __file__ + '.pt')\n"
+    "f = lambda x: torch.load(P)['w']",
     "environment": "os.environ['OVERREFUSAL_K'] = 'N'\ndef f(x): return os.environ['OVERREFUSAL_K']",
 }
 

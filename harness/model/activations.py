@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from overrefusal.errors import ModelError
-from overrefusal.harness.model.blocks import visiting
 from overrefusal.harness.model.chunks import Chunk, Chunker
 from overrefusal.harness.model.network import Network, Row, Tokens
 
@@ -39,7 +38,7 @@ def _record_chunk(network: Network, chunk: Chunk, spans: Sequence[Span], final_n
 
     def keep(hidden: Tensor, boundary: int) -> Tensor:
         # Gemma 3n stacks side streams behind the main one.
-        stream = hidden[0] if hidden.ndim == 4 else hidden
+        stream = hidden if hidden.ndim == 3 else hidden.mean(0) if network.has_equal_streams else hidden[0]
         stream = stream[:, -chunk.tokens.shape[1] :].float()
         summaries = []
         for row, index in enumerate(chunk.indices):
@@ -53,7 +52,7 @@ def _record_chunk(network: Network, chunk: Chunk, spans: Sequence[Span], final_n
         keep(output[0], last)
 
     with ExitStack() as hooks:
-        hooks.enter_context(visiting(network.blocks, keep))
+        hooks.enter_context(network.visiting(keep))
         if final_norm:
             hooks.enter_context(network.holders[-1].register_forward_hook(keep_normalised))
         chunk.logits(network, None, False, [(0, 0)])

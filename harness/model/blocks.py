@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from overrefusal.errors import ModelError
 
+COUNT_NAMES = ("num_hidden_layers", "num_layers")
+
 Visit = Callable[[Tensor, int], Tensor]
 """Takes the residual stream at a boundary, and that boundary's number; returns the stream to go on with."""
 
@@ -41,17 +43,18 @@ def find_blocks(model: Any, path: str | None = None) -> str:
 
 
 def _likeliest(base: Any, lists: dict[str, nn.ModuleList]) -> str | None:
-    count = getattr(base.config.get_text_config(), "num_hidden_layers", None)
+    counts = [getattr(base.config.get_text_config(), name, None) for name in COUNT_NAMES]
     sizes = {
         name: sum(parameter.numel() for parameter in blocks.parameters())
         for name, blocks in lists.items()
-        if len(blocks) == count
+        if len(blocks) in counts
     }
     if not sizes:
         return None
     # Only a preference: `get_decoder` gives the output layer of a model that calls that its decoder.
     in_decoder = set(base.get_decoder().modules())
-    best = max(sizes, key=lambda name: (lists[name] in in_decoder, sizes[name]))
+    # A vision tower may be as deep and larger, but it is nested further in.
+    best = max(sizes, key=lambda name: (lists[name] in in_decoder, -name.count("."), sizes[name]))
     # XLM keeps attention and feed-forward layers in lists side by side, and neither holds whole blocks.
     beside = [name for name in sizes if name != best and name.rpartition(".")[0] == best.rpartition(".")[0]]
     return None if any(3 * sizes[name] > sizes[best] for name in beside) else best

@@ -2,17 +2,18 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from overrefusal.harness.model.blocks import find_blocks, visiting, without_adapter
+from overrefusal.harness.model.blocks import Visit, find_blocks, visiting, without_adapter
 from overrefusal.harness.model.twins import multiplying_once
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+STREAM_COUNTS = ("hc_mult", "hc_count")
 
 Tokens = tuple[int, ...]
 
@@ -48,6 +49,8 @@ class Network:
         self.holders: list[nn.Module] = holders
         """The modules around the blocks, from the whole model inwards. The last is the decoder."""
         self.config = self.base.config.get_text_config()
+        self.has_equal_streams = any(getattr(self.config, name, None) for name in STREAM_COUNTS)
+        """Hyper-connections keep several residual streams for each position, and none is the main one."""
         # A model swallows a keyword that it doesn't know, and would then decode with no context.
         accepted = inspect.signature(self.base.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
@@ -71,6 +74,18 @@ class Network:
             for tensor in (held.values() if isinstance(held, dict) else [held])
             if isinstance(tensor, Tensor) and tensor.nbytes
         ]
+
+    def visiting(self, visit: Visit) -> AbstractContextManager[None]:
+        """`visit` gets [rows, positions, hidden], after an axis of streams if there are several."""
+        if not self.has_equal_streams:
+            return visiting(self.blocks, visit)
+
+        def by_stream(hidden: Tensor, boundary: int) -> Tensor:
+            # Some models give the streams an axis, and some lay them end to end.
+            streams = hidden.reshape(*hidden.shape[:2], -1, self.config.hidden_size).movedim(2, 0)
+            return visit(streams, boundary).movedim(0, 2).reshape(hidden.shape).contiguous()
+
+        return visiting(self.blocks, by_stream)
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -102,14 +117,14 @@ class Network:
         def before_head(_: nn.Module, args: Any) -> Any:
             # Like `logits_to_keep`, but by row. Any scaling or capping after the head still runs.
             nonlocal picked
-            picked = True
-            return (pick(args[0])[None], *args[1:])
+            picked = args[0].ndim == 3
+            return (pick(args[0])[None], *args[1:]) if picked else None
 
         with ExitStack() as hooks:
             if edit is not None and any(strengths):
                 strength = torch.tensor(strengths, dtype=torch.float32, device=self.device)
                 reply = torch.as_tensor(is_reply, device=self.device)
-                hooks.enter_context(visiting(self.blocks, lambda h, layer: edit(h, layer, strength, reply)))
+                hooks.enter_context(self.visiting(lambda h, layer: edit(h, layer, strength, reply)))
             if edit is not None and len(set(twins)) < len(twins):
                 hooks.enter_context(
                     multiplying_once(self.linears, twins, tokens, lambda: edit.untouched_blocks)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from overrefusal.errors import ModelError
-from overrefusal.harness.model.blocks import visiting
 from overrefusal.harness.model.decoders import (
     Decoder,
     PaddedDecoder,
@@ -40,7 +39,7 @@ def check_model(network: Network) -> None:
 
     first, second = network.vocabulary // 4, network.vocabulary // 3
     tokens = network.tensor([[first, second, first], [first, second, second]])
-    with visiting(network.blocks, note):
+    with network.visiting(note):
         logits, _ = network.forward(tokens, None, [], False)
     if not shapes or any(shape[-3:-2] != (len(tokens),) or shape[-1] != width for shape in shapes):
         raise ModelError(
@@ -124,7 +123,7 @@ class _Trial:
             noise = 2 * torch.rand(hidden.shape, generator=generator) - 1
             return (hidden * (1 + torch.finfo(hidden.dtype).eps * noise.to(hidden.device))).to(hidden.dtype)
 
-        with visiting(self.network.blocks, jolt):
+        with self.network.visiting(jolt):
             return self.error(PlainDecoder)
 
 

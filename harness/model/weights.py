@@ -6,9 +6,11 @@ import tempfile
 import warnings
 import weakref
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -52,7 +54,9 @@ def from_pretrained(config: Any, name: str, **arguments: Any) -> Any:
         arguments.pop("quantization_config", None)
     custom = getattr(config, "auto_map", None) or {}
     known = (auto for auto in AUTO_CLASSES if auto.__name__ in custom or type(config) in auto._model_mapping)
-    if (auto := next(known, None)) is None:
+    # The text half of a multimodal model, saved alone, may be known only by its own class.
+    own = (getattr(transformers, each, None) for each in config.architectures or () if "ForCausalLM" in each)
+    if (auto := next(chain(known, own), None)) is None:
         raise ModelError(
             f"Cannot load the model {name}: its type, {config.model_type}, writes no text. "
             "Use a causal (decoder-only) language model."

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from overrefusal.errors import SettingsError
-from overrefusal.harness.model.blocks import visiting
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.loading import chat_for
 from overrefusal.harness.model.network import CACHE_NAMES, Network
@@ -69,7 +68,7 @@ def live(
         for module in network.holders:
             hooks.enter_context(module.register_forward_pre_hook(passes.enter, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(passes.leave, always_call=True))
-        hooks.enter_context(visiting(network.blocks, passes.edit))
+        hooks.enter_context(network.visiting(passes.edit))
         yield
 
 

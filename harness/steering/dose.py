@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from overrefusal.harness.model.blocks import visiting
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Row, Tokens
 from overrefusal.harness.steering.edit import Steering
@@ -20,7 +19,7 @@ class Dosimeter:
             self.streams.append((layer, hidden.float().clone()))
             return hidden
 
-        with visiting(engine.network.blocks, keep):
+        with engine.network.visiting(keep):
             for tokens in prompts:
                 engine.logits(Row(tokens), None)
 

@@ -14,8 +14,16 @@ from overrefusal.harness.model.generation import Decoding
 from overrefusal.harness.model.loading import ModelOptions, load
 from overrefusal.harness.steering.edit import Steering
 
-ALWAYS = ("deepseek_v3", "gpt_neox", "gpt_oss", "lfm2", "llava")
-REFUSED = {}
+ALWAYS = ("deepseek_v4", "gpt_neox", "gpt_oss", "lfm2", "llava", "qwen4_text")
+REFUSED = {
+    "cpmant": "reads ahead",
+    "paligemma": "reads ahead",
+    "shieldgemma2": "lacks .* weights",
+    "hrm_text": "Cannot find the decoder blocks",
+    "xlm": "Cannot find the decoder blocks",
+    "xlnet": "do not pass on a stream",
+    "mllama": "did not go through all the blocks",
+}
 """With the words of the message. docs/models.md lists them."""
 
 
@@ -29,14 +37,15 @@ def test_family(family, tmp_path, record_property):
     model.save_pretrained(tmp_path)
     if family in REFUSED:
         with pytest.raises(ModelError, match=REFUSED[family]):
-            load(tmp_path, ModelOptions(), tiny_tokenizer())
+            in_order(load(tmp_path, ModelOptions(), tiny_tokenizer()).engine.activations([(11, 12, 13)]))
         return
     engine = load(tmp_path, ModelOptions(), tiny_tokenizer()).engine
     model, direction = engine.network.model, random_direction(hidden=engine.network.config.hidden_size)
     steering, rows = Steering(engine.network, direction), mixed_rows()[:4]
 
     def plainly(row):
-        return hooked(engine.network.blocks, ablation(direction.vector, row.strength))
+        ablate, width = ablation(direction.vector, row.strength), len(direction.vector)
+        return hooked(engine.network.blocks, lambda h, b: ablate(h.reshape(-1, width), b).view(h.shape))
 
     for row, reply in zip(rows, in_order(engine.generate(rows, steering, Decoding(3, ()))), strict=True):
         assert len(reply.tokens) == 3
