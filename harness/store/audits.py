@@ -50,7 +50,7 @@ class Audit(Stored):
     judge: JudgeInfo
     prompts: list[ListedPrompt]
     """In the order in which a growing sample takes them."""
-    samples: dict[int, list[int]] = Field({})
+    samples: dict[int, list[int]] = Field(default_factory=dict)
     """By each size that was asked for, positions in `prompts`."""
     size: int = 0
     """The latest of those."""
@@ -62,7 +62,7 @@ class Audit(Stored):
 class Audits(Stored):
     format: Literal[1] = 1
     seed: str
-    audits: list[Audit] = Field([])
+    audits: list[Audit] = Field(default_factory=list)
 
 
 class AuditLabel(Stored):
