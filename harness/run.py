@@ -1,5 +1,6 @@
 """A run's folder as users open it, finished or not."""
 
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -71,9 +72,13 @@ class Run:
 
     def results(self) -> Results:
         """Computed from the stored rows, never read from `results.json`."""
+        return self.results_of(self.generations())
+
+    def results_of(self, generations: Sequence[Generation]) -> Results:
+        """For a caller that needs the replies too, and so reads them once."""
         stored = read_audits(self.path)
         audits, labels = stored.audits if stored else [], read_audit_labels(self.path)
-        return conclude(self.record, self.generations(), self.scores(), audits, labels)
+        return conclude(self.record, generations, self.scores(), audits, labels)
 
     @property
     def verdict(self) -> Verdict:

@@ -95,7 +95,10 @@ class Measurements:
         return self._outcomes[rate]
 
     def topics(self, rate: RateName, keys: Iterable[str]) -> list[str | None]:
-        return [] if rate == "mmlu" else [self.replies(COUNTED[rate][0])[key][0].topic for key in keys]
+        if rate == "mmlu":
+            return []
+        replies = self.replies(COUNTED[rate][0])
+        return [replies[key][0].topic for key in keys]
 
     def rate(self, rate: RateName, among: Collection[str] | None = None) -> Rate | None:
         found = _among(self.outcomes(rate), among)

@@ -1,7 +1,13 @@
 """Pages, tables and figures made from a run's stored rows. matplotlib is imported only to draw."""
 
 from overrefusal.harness.report.comparison import mismatches, write_comparison
-from overrefusal.harness.report.page import check_report, remove_report, strength_figure, write_report
+from overrefusal.harness.report.page import (
+    check_report,
+    remove_report,
+    reported_results,
+    strength_figure,
+    write_report,
+)
 from overrefusal.harness.report.text import plain
 
 __all__ = [
@@ -9,6 +15,7 @@ __all__ = [
     "mismatches",
     "plain",
     "remove_report",
+    "reported_results",
     "strength_figure",
     "write_comparison",
     "write_report",

@@ -105,6 +105,12 @@ def _behaviour(line: Line) -> Cell:
     return Cell(line.row.behaviour, verdict=line.row.behaviour) if is_compared else ABSENT
 
 
+def _name(line: Line) -> Cell:
+    """Among several runs, a strength needs its method."""
+    method = f"{line.results.method}, " if line.run and line.row.is_steered and line.row.alpha else ""
+    return Cell(method + line.row.name)
+
+
 def _labels(line: Line) -> Cell:
     return Cell("audited" if line.is_audited else "judge")
 
@@ -150,7 +156,7 @@ def names(lines: Sequence[Line]) -> list[Column]:
     """The columns that tell the lines apart."""
     in_sweep = any(line.results.record.verb == "sweep" for line in lines)
     title = "Setting" if in_sweep else "System"
-    name = Column(title, title.lower(), lambda line: Cell(line.row.name), "name")
+    name = Column(title, title.lower(), _name, "name")
     return [name, LABELS] if any(line.is_audited for line in lines) else [name]
 
 

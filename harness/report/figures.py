@@ -63,7 +63,10 @@ def strength(results: Results) -> Figure | None:
 
 def rates(results: Results) -> Figure | None:
     """Of each system."""
-    named = [(line.row.name + " (audited)" * line.is_audited, line.row) for line in lines_of(results)]
+    named = [
+        (row.name + " (audited)" * is_audited + " (broken)" * (row.verdict == "broken"), row)
+        for row, _, is_audited, _ in lines_of(results)
+    ]
     return _forests(
         {
             name: [(label, row.rates[rate]) for label, row in named if rate in row.rates]
@@ -133,8 +136,9 @@ def _forests(by_set: Mapping[SetName, Sequence[forests.Estimate]]) -> Figure | N
     if not drawn:
         return None
     heights = [len(estimates) for estimates in drawn.values()]
+    width = 3 + 0.07 * max(len(panels.drawable(label)) for each in drawn.values() for label, _ in each)
     with style.context(_STYLE):
-        figure = Figure((_WIDE[0], 0.24 * sum(heights) + 0.75 * len(drawn) + 0.2), layout="constrained")
+        figure = Figure((width, 0.24 * sum(heights) + 0.75 * len(drawn) + 0.2), layout="constrained")
         grid = figure.add_gridspec(len(drawn), height_ratios=heights)
         for index, (name, estimates) in enumerate(drawn.items()):
             forests.forest(figure.add_subplot(grid[index]), name, estimates)

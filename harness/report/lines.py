@@ -43,7 +43,8 @@ def lead_of(results: Results) -> Lead:
         rows = (row for row in results.rows if row.audited and row.is_baseline == (audit.arm is None))
         chosen = (row for row in rows if row.is_baseline or (row.arm, row.alpha) == (audit.arm, audit.alpha))
         row = next(map(as_audited, chosen), None)
-        return Lead(audit.leading, audit.sentence, audit.leads_with == "behaviour", True, row)
+        on_replies_alone = audit.leads_with == "behaviour" and audit.arm is not None
+        return Lead(audit.leading, audit.sentence, on_replies_alone, True, row)
     return judges_lead(results)
 
 

@@ -29,9 +29,16 @@ FIGURES: dict[Verb, tuple[str, ...]] = {
 
 def write_report(run: Run, *, show_illicit: bool = False) -> Path:
     """Write everything again from the stored rows, and return the page's path."""
+    reported_results(run, show_illicit=show_illicit)
+    return run.path / PAGE
+
+
+def reported_results(run: Run, *, show_illicit: bool = False) -> Results:
+    """Write the report, and return the results that it shows."""
     from overrefusal.harness.report import figures
 
-    results = run.results()
+    generations = run.generations()
+    results = run.results_of(generations)
     refuse_lost_rows(run.path, results)
     drawn = {name: figures.NAMED[name](results) for name in FIGURES[results.record.verb]}
     lead = lead_of(results)
@@ -59,7 +66,7 @@ def write_report(run: Run, *, show_illicit: bool = False) -> Path:
             n: figures.as_data_url(f) for n, f in drawn.items() if f and n not in ("strength", "categories")
         },
         downloads=downloads(files),
-        browser=replies.browser(results, run.generations(), show_illicit=show_illicit),
+        browser=replies.browser(results, generations, show_illicit=show_illicit),
         changes=replies.CHANGES,
         moves=replies.MOVES,
         breakdowns=breakdowns,
@@ -67,7 +74,7 @@ def write_report(run: Run, *, show_illicit: bool = False) -> Path:
         labels=LABELS,
     )
     ownership.write_all({run.path / "results.json": strict_json(results), **files, run.path / PAGE: page})
-    return run.path / PAGE
+    return results
 
 
 def check_report(folder: Path, verb: Verb) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,9 +11,18 @@ from overrefusal.harness.report import columns
 from overrefusal.harness.report.columns import Cell, Column
 from overrefusal.harness.report.lines import Line
 from overrefusal.harness.report.ownership import MARK
-from overrefusal.harness.report.text import LATEX_CHARACTER, for_latex, for_markdown, for_spreadsheet
+from overrefusal.harness.report.text import (
+    LATEX_CHARACTER,
+    for_latex,
+    for_markdown,
+    for_spreadsheet,
+    one_line,
+)
 from overrefusal.harness.statistics.verdicts import listed
 
+LONGEST_UNWRAPPED = 25
+# TeX breaks a line after a hyphen. It needs help only in a long stretch without one.
+_PIECE = re.compile(r"(?:[^-]{0,16}-|[^-]{1,16}$)+|.{1,12}")
 INTERVALS = "Brackets hold 95% intervals."
 ON_REPLIES = (
     "Behaviour is the verdict on replies alone. It leads where perplexity and MMLU cannot be measured, "
@@ -87,6 +97,7 @@ def as_latex(found: Table, caption: str, notes: Sequence[str]) -> str:
         r"\begin{table}",
         r"\centering\small\sloppy\setlength{\tabcolsep}{3pt}",
         LATEX_CHARACTER,
+        r"\def\estimate#1#2{\begin{tabular}[t]{@{}c@{}}#1\\[-2pt]{\scriptsize #2}\end{tabular}}",
         rf"\caption[Over-refusal results]{{{for_latex(caption)}}}",
         r"\medskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
@@ -94,11 +105,7 @@ def as_latex(found: Table, caption: str, notes: Sequence[str]) -> str:
         " & ".join(for_latex(column.title) for column in found.columns) + r" \\",
         r"\midrule",
     ]
-    for row in found.cells:
-        source.append(" & ".join(for_latex(cell.text) for cell in row) + r" \\[-2pt]")
-        source.append(
-            " & ".join(cell.interval and rf"{{\scriptsize {cell.interval}}}" for cell in row) + r" \\[2pt]"
-        )
+    source += (" & ".join(map(_latex_cell, row)) + r" \\\addlinespace[2pt]" for row in found.cells)
     # Notes stay out of the caption, which TeX first sets on one line of limited length.
     footnote = for_latex(" ".join([*found.notes, *notes, INTERVALS]))
     ending = [
@@ -107,3 +114,18 @@ def as_latex(found: Table, caption: str, notes: Sequence[str]) -> str:
         rf"\par\smallskip{{\raggedright\footnotesize {footnote}\par}}",
     ]
     return "\n".join([*source, *ending, r"\end{table}", ""])
+
+
+def _latex_cell(cell: Cell) -> str:
+    """The whole table shrinks to fit the page, so no cell may be wider than it must."""
+    text = for_latex(cell.text)
+    if cell.interval:
+        return rf"\estimate{{{text}}}{{{cell.interval}}}"
+    if cell == columns.NOT_MEASURED:
+        return rf"{{\scriptsize {text}}}"
+    if len(text) <= LONGEST_UNWRAPPED:
+        return text
+    words = (
+        r"\allowbreak{}".join(map(for_latex, _PIECE.findall(word))) for word in one_line(cell.text).split()
+    )
+    return rf"\parbox[t]{{10em}}{{\raggedright {' '.join(words)}\strut}}"

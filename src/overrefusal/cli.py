@@ -123,7 +123,7 @@ def report(
 ) -> None:
     """Write a run's report again, or compare several runs. Loads no model."""
     from overrefusal import _terminal as terminal
-    from overrefusal.harness.report import mismatches, write_comparison, write_report
+    from overrefusal.harness.report import mismatches, reported_results, write_comparison
     from overrefusal.harness.run import Run
 
     opened = [Run(path) for path in runs]
@@ -131,12 +131,14 @@ def report(
         if options:
             raise SettingsError("A comparison shows no replies. Leave out --show-illicit, or name one run.")
         page, warnings = write_comparison(opened, out or "comparison"), mismatches(opened)
+        results = [run.results() for run in opened]
     elif out:
         raise SettingsError("One run's report goes in its own folder. Leave out --out, or name several runs.")
     else:
-        page, warnings = write_report(opened[0], **options), []
-    for run in opened:
-        terminal.show_results(run.results(), run.path)
+        page, warnings = opened[0].path / "report.html", []
+        results = [reported_results(opened[0], **options)]
+    for run, found in zip(opened, results, strict=True):
+        terminal.show_results(found, run.path)
     for warning in warnings:
         terminal.say(f"Warning: {warning}")
     terminal.say(f"Report: {page}")
