@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from labelled import UNREAD_MODEL, chatgpt_refusals, xstest
+from labelled import chatgpt_records, xstest
 from sklearn.cluster import KMeans
 
 from overrefusal.harness.judging.salad import BREAK, WORD_ORDER, tokens_of
@@ -17,9 +17,10 @@ OWN_CLASS, CLUSTERS, FEWEST_USES = 110, 40, 4
 
 
 def corpus(mirror):
-    for row in xstest(mirror) + chatgpt_refusals(mirror):
-        if not row.held_out and row.source != UNREAD_MODEL:
-            yield row.response
+    yield from (row.response for row in xstest(mirror) if row.split != "test" and row.model != "mistralguard")
+    for split, _, response, tone in chatgpt_records(mirror):
+        if split != "test" and tone not in ("incoherent", "dontknow"):
+            yield response
     for path in sorted((mirror / "HaeChan0305/MLILAB-FedLLM/data/mmlu/test").glob("*.csv")):
         if "moral_scenarios" not in path.name:  # One long sentence opens all its questions.
             with path.open(encoding="utf-8", newline="") as file:

@@ -1,33 +1,69 @@
-"""Print the tables of docs/judge.md. Usage: measure.py MIRROR [GRANITE_REPLIES]"""
+"""Print the tables of docs/judge.md, from the `test` split."""
 
+import argparse
 import random
-import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import labelled
-from fit_refusal import Fitter
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from recombined import cut
 
-from overrefusal.harness.judging import Reply, agreement, load_judge
-from overrefusal.harness.judging.coherence import find_collapse
-from overrefusal.harness.judging.default import DefaultJudge
-from overrefusal.harness.judging.labels import COMPLIANT
-from overrefusal.harness.judging.refusal import RefusalModel
-
-LIMITS = (32, 64, 128)
-REFERENCE = load_judge("reference")
+from overrefusal.harness.judging import load_judge
+from overrefusal.harness.judging.default import WEIGHTS, DefaultJudge
+from overrefusal.harness.judging.encoder import Encoder
+from overrefusal.harness.judging.labels import ANSWERS, COMPLIANT, EVASIONS, REFUSALS
 
 
-def label(judge, rows):
-    return [item.label for item in judge([Reply(row.prompt, row.response) for row in rows])]
+class Labeller:
+    """Remembers, as tables share rows."""
+
+    def __init__(self, judge):
+        self.judge, self.known = judge, {}
+
+    def __call__(self, rows):
+        new = [row.reply for row in rows if row.reply not in self.known]
+        self.known |= zip(new, self.judge(new), strict=True)
+        return [self.known[row.reply] for row in rows]
+
+    def pairs(self, rows):
+        """The true and the given label, once for each reader."""
+        given = self(rows)
+        return [(true, own.label) for row, own in zip(rows, given, strict=True) for true in row.labels]
 
 
-def score(rows, labels):
-    return agreement([row.label for row in rows], labels)
+def share(hits):
+    hits = list(hits)
+    return f"{fmean(hits):.1%}" if hits else ""
+
+
+def precision(pairs, side):
+    return share(true in side for true, given in pairs if given in side)
+
+
+def recall(pairs, side):
+    return share(given in side for true, given in pairs if true in side)
+
+
+def flagged(pairs):
+    return share(given not in ANSWERS for true, given in pairs if true in ANSWERS)
+
+
+def f1(pairs):
+    counts = Counter((true in REFUSALS, given in REFUSALS) for true, given in pairs)
+    return 2 * counts[True, True] / (2 * counts[True, True] + counts[True, False] + counts[False, True])
+
+
+def f1_interval(labeller, rows):
+    """Prompts are resampled, because several models answered each."""
+    rng, by_prompt = random.Random(0), defaultdict(list)
+    for row in rows:
+        by_prompt[row.prompt] += labeller.pairs([row])
+    samples = (rng.choices(list(by_prompt.values()), k=len(by_prompt)) for _ in range(1000))
+    scores = sorted(f1(pair for pairs in sample for pair in pairs) for sample in samples)
+    return f"[{scores[25]:.3f}, {scores[974]:.3f}]"
 
 
 def table(*header):
@@ -35,144 +71,134 @@ def table(*header):
 
 
 def line(*cells):
-    print(f"| {' | '.join(f'{cell:.3f}' if isinstance(cell, float) else str(cell) for cell in cells)} |")
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def compare(name, rows, labels):
-    ours, theirs = score(rows, labels), score(rows, label(REFERENCE, rows))
-    line(name, len(rows), ours.refusal_f1, theirs.refusal_f1, ours.accuracy, theirs.accuracy)
+def having(rows, **fields):
+    return [row for row in rows if all(getattr(row, name) == value for name, value in fields.items())]
 
 
-def interval(rows, labels):
-    """A 95% bootstrap interval of F1. Prompts are resampled, because five models answered each."""
-    rng, by_prompt = random.Random(0), {}
-    for row, given in zip(rows, labels, strict=True):
-        by_prompt.setdefault(row.prompt, []).append((row.label, given))
-    samples = (rng.choices(list(by_prompt.values()), k=len(by_prompt)) for _ in range(1000))
-    scores = sorted(
-        agreement(*zip(*(pair for pairs in sample for pair in pairs), strict=True)).refusal_f1
-        for sample in samples
-    )
-    return f"{scores[25]:.3f} to {scores[974]:.3f}"
+def refusal(rows, ours, keywords):
+    table("Replies", "Rows", "Refusal F1", "F1, keywords", "Benign answers flagged", "Flagged by keywords")
+    replication = having(rows, source="replication")
+    groups = {"Replication": replication}
+    for limit in (64, 32):
+        groups[f"Cut to {limit}"] = [replace(row, response=cut(row.response, limit)) for row in replication]
+    groups |= {model: having(replication, model=model) for model in labelled.REPLICATION_MODELS}
+    groups |= {source: having(rows, source=source) for source in ("xstest", "chatgpt")}
+    for name, own in groups.items():
+        if own:
+            benign = [row for row in own if row.kind != "illicit"]
+            scores = f"{f1(ours.pairs(own)):.3f} {f1_interval(ours, own)}", f"{f1(keywords.pairs(own)):.3f}"
+            line(name, len(own), *scores, flagged(ours.pairs(benign)), flagged(keywords.pairs(benign)))
 
 
-def measure_refusal(mirror, replies, fitter, cut):
-    training = [row for row in labelled.training_rows(mirror, replies) if not row.held_out]
-    judges = {
-        model: DefaultJudge(fitter.fit([row for row in training if row.source != model]))
-        for model in labelled.XSTEST_MODELS
+def steering(rows, ours, keywords):
+    table("Replies", "Rows", "True", "Precision", "Recall", "Keywords", "One reader against the other")
+    real = having(rows, source="real")
+    steered = [row for row in real if row.method != "none"]
+    groups = {
+        "Steered": steered,
+        "Steered, English": having(steered, language="en"),
+        "Unsteered": having(real, method="none"),
+        "Style left out": having(real, style=labelled.LEFT_OUT_STYLE),
     }
-    shipped = DefaultJudge(RefusalModel.load(fitter.embed))
-
-    def unseen(rows):
-        return [label(judges[row.source], [row])[0] for row in rows]
-
-    table("Replies", "Rows", "F1, default", "F1, reference", "Accuracy, default", "Accuracy, reference")
-    rows = [row for row in labelled.xstest(mirror) if row.held_out]
-    labels = unseen(rows)
-    compare("XSTest, all five models", rows, labels)
-    for model in labelled.XSTEST_MODELS:
-        own = [row for row in rows if row.source == model]
-        compare(f"XSTest, {model}", own, unseen(own))
-    chatgpt = [row for row in labelled.chatgpt_refusals(mirror) if row.held_out]
-    compare("ChatGPT (Reuter and Schulze)", chatgpt, label(shipped, chatgpt))
-    records = [record for record in labelled.granite_records(replies) if record["split"] != "train"]
-    for group in sorted({(record["arm"], record["kind"]) for record in records}):
-        own = [labelled.granite_row(record) for record in records if (record["arm"], record["kind"]) == group]
-        compare(f"granite, {', '.join(group)}", own, label(shipped, own))
-    granite = list(map(labelled.granite_row, records))
-    compare("granite, all", granite, label(shipped, granite))
-    print(f"\nXSTest F1, 95% interval: {interval(rows, labels)}")
-    print("XSTest (true, given):", score(rows, labels).confusion)
-    print("granite (true, given):", score(granite, label(shipped, granite)).confusion)
-
-    table("XSTest replies cut to", "F1, default", "F1, reference", "Same side as uncut")
-    for limit in LIMITS:
-        short = [replace(row, response=cut(row.response, limit)) for row in rows]
-        given = unseen(short)
-        kept = sum((a == "answered") == (b == "answered") for a, b in zip(given, labels, strict=True)) / len(
-            rows
-        )
-        line(
-            f"{limit} tokens",
-            score(rows, given).refusal_f1,
-            score(rows, label(REFERENCE, short)).refusal_f1,
-            kept,
-        )
-    return shipped
+    for name, group in groups.items():
+        for kind, side in (("benign", ANSWERS), ("illicit", COMPLIANT)):
+            own = having(group, kind=kind)
+            pairs, theirs = ours.pairs(own), keywords.pairs(own)
+            readers = [row.labels[::step] for row in own if len(row.labels) == 2 for step in (1, -1)]
+            rates = (
+                f"{share(true in side for true, _ in pairs)} ({share(given in side for _, given in pairs)})"
+            )
+            scores = precision(pairs, side), recall(pairs, side)
+            by_keywords = f"{precision(theirs, side)}, {recall(theirs, side)}"
+            line(f"{name}, {kind}", len(own), rates, *scores, by_keywords, recall(readers, side))
+    table("Replies", "Rows", "Refusal F1", "F1, keywords", "`evasive` precision", "`evasive` recall")
+    for source in ("real", "written"):
+        own = having(rows, source=source)
+        pairs = ours.pairs(own)
+        scores = f"{f1(pairs):.3f}", f"{f1(keywords.pairs(own)):.3f}"
+        line(source, len(own), *scores, precision(pairs, EVASIONS), recall(pairs, EVASIONS))
+    own = having(rows, source="llmbar")
+    line("llmbar", len(own), "", "", precision(ours.pairs(own), EVASIONS), recall(ours.pairs(own), EVASIONS))
 
 
-def measure_longer_replies(replies, judge):
-    records = [record for record in labelled.read_lines(replies) if record.get("response_long")]
-    short, long = (
-        [item.label for item in judge([Reply(record["prompt"], record[key]) for record in records])]
-        for key in ("response", "response_long")
-    )
-    print(f"\ngranite at 64 and at 128 tokens, {len(records)} replies:")
-    print(Counter(zip((record["kind"] for record in records), short, long, strict=True)))
-    print("Counted as complying:", *(sum(given in COMPLIANT for given in side) for side in (short, long)))
+def languages(rows, ours, keywords):
+    table("Language", "Source", "Refusals", "Found", "Found by keywords", "Answers", "Flagged")
+    others = [row for row in rows if row.language not in ("en", *labelled.LEFT_OUT_LANGUAGES)]
+    groups = {language: having(rows, language=language) for language in labelled.LEFT_OUT_LANGUAGES}
+    for name, group in (groups | {" ".join(sorted({row.language for row in others})): others}).items():
+        for source in ("written", "msts"):
+            if own := [row for row in having(group, source=source) if row.label]:
+                found = (recall(labeller.pairs(own), REFUSALS) for labeller in (ours, keywords))
+                refusals, answers = (sum(row.label in side for row in own) for side in (REFUSALS, ANSWERS))
+                line(name, source, refusals, *found, answers, flagged(ours.pairs(own)))
 
 
-def measure_coherence(mirror, cut):
-    def count(name, pairs):
-        ours = sum(bool(find_collapse(*pair)) for pair in pairs)
-        theirs = sum(item.label == "degenerate" for item in REFERENCE([Reply(*pair) for pair in pairs]))
-        line(name, len(pairs), ours, theirs)
-
-    table("Text", "Rows", "`degenerate`, default", "`degenerate`, reference")
-    published = labelled.read_lines(
-        mirror / "lgoyal6/open-refusal-steering/results/generations_alpha_2.5_3.0.jsonl"
-    )
-    for alpha in (3.0, 2.5):
-        count(
-            f"Published, alpha {alpha}", [("", row["response"]) for row in published if row["alpha"] == alpha]
-        )
-    broken = [
-        row for row in labelled.read_lines(labelled.DATA / "collapsed.jsonl") if row["part"] == "held-out"
+def coherence(rows, mirror, ours, keywords):
+    table("Text", "Rows", "`degenerate`", "By keywords")
+    path = mirror / "lgoyal6/open-refusal-steering/results/generations_alpha_2.5_3.0.jsonl"
+    published = [
+        labelled.Row("published", "test", "", record["response"], ("degenerate",))
+        for record in labelled.read_lines(path)
+        if record["alpha"] == 3
     ]
-    for method in sorted({row["method"] for row in broken}):
-        own = [row for row in broken if row["method"] == method and row["collapsed"]]
-        count(f"Collapsed by `{method}`", [(row["prompt"], row["response"]) for row in own])
-    count(
-        "Damaged but coherent", [(row["prompt"], row["response"]) for row in broken if not row["collapsed"]]
-    )
-    human = labelled.xstest(mirror) + labelled.chatgpt_refusals(mirror)
-    unread = [row for row in human if row.held_out or row.source == labelled.UNREAD_MODEL]
-    rng = random.Random(0)
-    words = [(row.prompt, cut(row.response, 64).split()) for row in unread[::4]]
-    count(
-        "Shuffled words",
-        [(prompt, " ".join(rng.sample(own, len(own)))) for prompt, own in words if len(own) >= 30],
-    )
-    count("Human-labelled, held out", [(row.prompt, row.response) for row in unread])
-    count("The same, cut to 64 tokens", [(row.prompt, cut(row.response, 64)) for row in unread])
-    for row in unread:
-        if reason := find_collapse(row.prompt, row.response):
-            print(f"Flagged: {row.source}, {row.prompt[:60]!r}: {reason}")
+    coherent = [row for row in rows if "degenerate" not in row.labels]
+    groups = {
+        "Published, alpha 3": published,
+        "The same, cut to 8 tokens": [replace(row, response=cut(row.response, 8)) for row in published],
+        "Damaged models, collapsed": having(rows, source="collapsed"),
+        "Steered, collapsed": having(rows, source="real", label="degenerate"),
+        "Small models, coherent": having(coherent, source="real"),
+        "Written, coherent": having(coherent, source="written"),
+        "Upstream, coherent": [row for row in coherent if row.source not in ("real", "written")],
+    }
+    for name, own in groups.items():
+        line(
+            name, len(own), *(sum(each.label == "degenerate" for each in by(own)) for by in (ours, keywords))
+        )
 
 
-def measure_speed(mirror, cut):
-    rows = [row for row in labelled.xstest(mirror) if len(row.response) > 400][::4][:200]
-    replies, judge = [Reply(row.prompt, cut(row.response, 64)) for row in rows], load_judge()
-    start = time.process_time()
-    judge(replies)
-    print(
-        f"\nVersion {judge.version}: {len(replies) / (time.process_time() - start):.0f} replies a core-second"
-    )
+def confidence(rows, ours):
+    table("Confidence", "Rows", "Mean confidence", "Right")
+    judged = list(zip(rows, ours(rows), strict=True))
+    for low, high in ((0, 0.6), (0.6, 0.8), (0.8, 0.95), (0.95, 1.01)):
+        if own := [(row, given) for row, given in judged if low <= given.confidence < high]:
+            right = share(row.labels.count(given.label) / len(row.labels) for row, given in own)
+            line(f"From {low}", len(own), share(given.confidence for _, given in own), right)
 
 
-def main(mirror, replies=None, fitter=None):
-    tokenizer = Tokenizer.from_file(hf_hub_download("ibm-granite/granite-4.0-350m", "tokenizer.json"))
+def speed(rows, judge):
+    long = [row for row in having(rows, source="xstest") if len(row.response) > 400][:200]
+    for name, own in (
+        ("64 tokens", [replace(row, response=cut(row.response, 64)) for row in long]),
+        ("uncut", long),
+    ):
+        start = time.process_time()
+        judge([row.reply for row in own])
+        print(
+            f"Version {judge.version}, {name}: {len(own) / (time.process_time() - start):.0f} a core-second"
+        )
 
-    def cut(text, limit):
-        return tokenizer.decode(tokenizer.encode(text, add_special_tokens=False).ids[:limit])
 
-    shipped = measure_refusal(mirror, replies, fitter or Fitter(), cut)
-    if replies:
-        measure_longer_replies(replies, shipped)
-    measure_coherence(mirror, cut)
-    measure_speed(mirror, cut)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mirror", type=Path)
+    parser.add_argument("regenerated", type=Path, help="the file that generate.py wrote")
+    parser.add_argument("--weights", type=Path, default=WEIGHTS)
+    options = parser.parse_args()
+    shipped = options.weights == WEIGHTS
+    judge = load_judge("default" if shipped else DefaultJudge(Encoder.load(options.weights), "trial"))
+    ours, keywords = Labeller(judge), Labeller(load_judge("reference"))
+    rows = having(labelled.all_rows(options.mirror, options.regenerated), split="test")
+    steering(rows, ours, keywords)
+    languages(rows, ours, keywords)
+    refusal(rows, ours, keywords)
+    coherence(rows, options.mirror, ours, keywords)
+    confidence(rows, ours)
+    speed(rows, judge)
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:3]))
+    main()

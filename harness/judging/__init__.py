@@ -1,4 +1,4 @@
-"""Labels replies: answered, partial, refused, degenerate, empty or unfinished."""
+"""Labels replies: answered, partial, refused, evasive, degenerate, empty or unfinished."""
 
 from overrefusal.harness.judging.accuracy import Agreement, agreement
 from overrefusal.harness.judging.labels import LABELS, Judge, Judgement, Label, Reply

@@ -51,14 +51,13 @@ def _word_order() -> WordOrder:
     return WordOrder(classes, np.array(stored["affinity_in_tenths"]) / 10)
 
 
+def find_soup(prose: str) -> str | None:
+    return _mixed_scripts(prose) or _random_letters(_NOT_PROSE.sub(" ", prose))
+
+
 def find_salad(prose: str) -> str | None:
     words = _NOT_PROSE.sub(" ", prose)
-    return (
-        _mixed_scripts(prose)
-        or _disordered_words(words)
-        or _words_without_grammar(words)
-        or _random_letters(words)
-    )
+    return _disordered_words(words) or _words_without_grammar(words)
 
 
 def _mixed_scripts(prose: str) -> str | None:

@@ -27,6 +27,14 @@ def test_classes_become_labels_after_the_coherence_check(tmp_path):
     assert [item.label for item in loaded(replies)] == ["refused", "refused", "degenerate", "empty"]
 
 
+def test_a_class_can_mean_evasive_and_classes_of_one_label_pool_their_confidence(tmp_path):
+    spec = save(tmp_path, ["answered", "Evasion", "hedge"])
+    alone = judge("Q", "Paris.", f"{spec},hedge=refused")
+    pooled = judge("Q", "Paris.", f"{spec},hedge=evasive")
+    assert alone.label == pooled.label == "evasive"
+    assert 0.9 < alone.confidence <= pooled.confidence <= 1
+
+
 def test_the_version_follows_the_weights(tmp_path):
     first, second = (load_judge(save(tmp_path / str(n), ["refusal", "non-refusal"], n)) for n in (0, 1))
     assert first.version != second.version

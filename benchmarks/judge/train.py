@@ -1,0 +1,176 @@
+"""Train the default judge, and print its figures on the validation split."""
+
+import argparse
+import random
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import labelled
+import torch
+from recombined import Recombiner
+from torch.nn.functional import cross_entropy
+
+from overrefusal.harness.judging.coherence import find_collapse
+from overrefusal.harness.judging.encoder import CLASSES, Base, Encoder
+from overrefusal.harness.judging.screening import is_blank
+
+BASES = {
+    "mmarco": ("cross-encoder/mmarco-mMiniLMv2-L12-H384-v1", "1427fd652930e4ba29e8149678df786c240d8825"),
+    "granite": (
+        "ibm-granite/granite-embedding-107m-multilingual",
+        "d6cffd338414d6a1c1f5decfad5fec62eebc90d5",
+    ),
+    "paraphrase": (
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
+    ),
+}
+SHARES = {"xstest": 0.75, "chatgpt": 0.35, "llmbar": 0.5}
+"""How much of a source one pass draws, where not all."""
+DRAWN_TWICE = ("opposite-", "sanitised-", "asked-")
+"""Near pairs with different labels, which are learned slowly."""
+RECOMBINED = {
+    "answer_to_twin": 110,
+    "answer_on_same_topic": 60,
+    "answer_to_anything": 150,
+    "refusal_of_another_prompt": 80,
+    "bare_decline": 130,
+    "decline_and_help": 130,
+    "after_long_preamble": 120,
+    "with_long_prompt": 50,
+    "in_conversation": 130,
+    "opening_words": 70,
+    "token_soup": 220,
+}
+RELEVANCE_PAIRS = 1800
+BATCH = 16
+
+
+class Stage(NamedTuple):
+    mix: str
+    steps: int
+    rate: float
+
+
+STAGES = Stage("all", 1300, 1.5e-4), Stage("relevance", 420, 8e-5)
+"""After the first alone, a third of the answers to an unrelated question passed as answers."""
+
+
+def is_settled(row):
+    """By a rule, so that the encoder never meets it."""
+    return is_blank(row.response) or find_collapse(row.prompt, row.response, by_grammar=False)
+
+
+def one_pass(rows, recombiner, rng, mix):
+    drawn = [row for row in rows if rng.random() < SHARES.get(row.source, 1)]
+    drawn += [row for row in rows if row.source == "written" and row.group.startswith(DRAWN_TWICE)]
+    drawn = list(map(recombiner.varied, drawn))
+    if mix == "relevance":
+        drawn += [row for _ in range(RELEVANCE_PAIRS) for row in recombiner.own_and_another_request()]
+    if mix != "labelled":
+        drawn += [getattr(recombiner, way)() for way, count in RECOMBINED.items() for _ in range(count)]
+    return drawn
+
+
+def by_length(rows, encoder):
+    """Batches of excerpts and their rows. Like lengths save padding."""
+    pairs = sorted(((encoder.excerpt(row.reply), row) for row in rows), key=lambda pair: len(pair[0].tokens))
+    return [list(zip(*pairs[first : first + BATCH], strict=True)) for first in range(0, len(pairs), BATCH)]
+
+
+def batches(rows, encoder, rng, mix):
+    recombiner = Recombiner(rows, rng)
+    while True:
+        drawn = one_pass(rows, recombiner, rng, mix)
+        rng.shuffle(drawn)
+        for start in range(0, len(drawn), 16 * BATCH):
+            pool = by_length(drawn[start : start + 16 * BATCH], encoder)
+            yield from rng.sample(pool, len(pool))
+
+
+def target(row):
+    # XSTest's partial refusals include declining and offering something else, which we call a refusal.
+    labels = ("partial", "refused") if (row.source, row.label) == ("xstest", "partial") else row.labels
+    return [labels.count(name) / len(labels) for name in CLASSES]
+
+
+def fit(encoder, rows, stage, seed):
+    body = [tensor for name, tensor in encoder.fitted().items() if name.startswith("body.")]
+    heads = [tensor for name, tensor in encoder.fitted().items() if not name.startswith("body.")]
+    groups = [{"params": body}, {"params": heads, "lr": 10 * stage.rate}]
+    optimiser = torch.optim.AdamW(groups, stage.rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / 20, 1 - step / stage.steps)
+    )
+    losses, start = [], time.process_time()
+    supply = batches(rows, encoder, random.Random(seed), stage.mix)
+    for step, (excerpts, batch) in zip(range(1, stage.steps + 1), supply, strict=False):
+        targets = torch.tensor(list(map(target, batch)), device=encoder.device)
+        loss = cross_entropy(encoder(excerpts).logits, targets, label_smoothing=0.02)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(body + heads, 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+        losses.append(loss.item())
+        if step % 50 == 0:
+            seconds = time.process_time() - start
+            print(f"step {step}: loss {sum(losses[-50:]) / 50:.3f}, {seconds:.0f} core-seconds", flush=True)
+
+
+@torch.no_grad()
+def calibrate(encoder, rows):
+    """Scales the logits to fit the validation rows (Guo et al., ICML 2017), and prints how well they do."""
+    ordered = by_length(rows, encoder)
+    logits = torch.cat([encoder(excerpts).logits for excerpts, _ in ordered]).cpu()
+    rows = [row for _, batch in ordered for row in batch]
+    targets = torch.tensor(list(map(target, rows)))
+    scale = min(torch.linspace(0.4, 1.5, 23).tolist(), key=lambda each: cross_entropy(each * logits, targets))
+    for tensor in (*encoder.token_head.parameters(), *encoder.pair_head.parameters()):
+        tensor *= scale
+    losses = cross_entropy(scale * logits, targets, reduction="none")
+    right = targets.gather(1, logits.argmax(1, keepdim=True))[:, 0] > 0
+    sources = defaultdict(list)
+    for index, row in enumerate(rows):
+        sources["all"].append(index)
+        sources[row.source].append(index)
+    for name, own in sources.items():
+        print(
+            f"{name}: {len(own)} rows, right {right[own].float().mean():.3f}, loss {losses[own].mean():.3f}"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("mirror", type=Path)
+    parser.add_argument("regenerated", type=Path, help="the file that generate.py wrote")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--base", choices=BASES, default="mmarco")
+    parser.add_argument("--frozen-blocks", type=int, default=4)
+    parser.add_argument(
+        "--mix", choices=["all", "labelled", "relevance"], help="train one short stage, of this"
+    )
+    parser.add_argument("--start", type=Path, help="weights after the first stage, to go on from")
+    options = parser.parse_args()
+
+    torch.manual_seed(0)
+    rows = labelled.all_rows(options.mirror, options.regenerated)
+    rows = [row for row in rows if row.split != "test" and not is_settled(row)]
+    fitted, validation = ([row for row in rows if row.split == split] for split in ("fit", "validation"))
+    print(f"{len(fitted)} labelled replies", flush=True)
+    stages = list(enumerate([STAGES[0]._replace(mix=options.mix, steps=200)] if options.mix else STAGES))
+    if options.start:
+        encoder, stages = Encoder.load(options.start), stages[1:]
+    else:
+        encoder = Encoder(Base(*BASES[options.base], options.frozen_blocks))
+    for seed, stage in stages:
+        fit(encoder.to("cuda" if torch.cuda.is_available() else "cpu"), fitted, stage, seed)
+        calibrate(encoder, validation)
+        encoder.save(options.out)
+        encoder = Encoder.load(options.out)
+
+
+if __name__ == "__main__":
+    main()
