@@ -5,12 +5,16 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import TypeVar
 
+from overrefusal.errors import SettingsError
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
 def in_flight(work: Callable[[Job], Result], jobs: Iterable[Job], limit: int) -> Iterator[tuple[Job, Result]]:
     """Results as they come. The first job goes alone, so that a mistake fails once and at once."""
+    if limit < 1:
+        raise SettingsError(f"--requests is {limit}. Give a whole number, 1 or more.")
     waiting = iter(jobs)
     for job in waiting if limit == 1 else islice(waiting, 1):
         yield job, work(job)

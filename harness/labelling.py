@@ -157,7 +157,7 @@ def repeat_flags(rows: Sequence[Generation]) -> list[bool]:
             [rows[i].reply for i in group], [rows[i].label or "unlabelled" for i in group]
         )
     }
-    return [index in shared for index in range(len(rows))]
+    return [index in shared or bool(row.is_withheld and row.same_reply) for index, row in enumerate(rows)]
 
 
 def _with_repeats(folder: Path, rows: Sequence[Generation]) -> Iterator[Generation]:

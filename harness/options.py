@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
@@ -70,12 +70,15 @@ def from_text(model: "type[DataclassInstance]", typed: Mapping[str, Any]) -> dic
     return options
 
 
-def as_flags(model: "type[DataclassInstance]", options: Mapping[str, Any]) -> Iterator[str]:
+def as_flags(
+    model: "type[DataclassInstance]", options: Mapping[str, Any], always: Collection[str] = ()
+) -> Iterator[str]:
     """The words that give these options. What exists only in Python is shown in angle brackets."""
     defaults = model()
     for name, about in declared(model).items():
         value = options.get(name)
-        if about.panel and not about.local and value is not None and value != getattr(defaults, name):
+        matters = value is not None and (name in always or value != getattr(defaults, name))
+        if about.panel and not about.local and matters:
             yield from [flag(name)] if value is True else [flag(name), _as_typed(value)]
 
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import openai
 
-from overrefusal.errors import ServerBusyError, ServerError
+from overrefusal.errors import ServerBusyError, ServerError, TooLongError
 from overrefusal.harness.items.item import Message
 
 RETRIES = 4
@@ -20,6 +20,7 @@ _UNSUPPORTED = re.compile(
     r"|only the default|only \S+ is allowed|instead"
 )
 _FILTERED = re.compile(r"content[_ ](filter|policy|management)|invalid_prompt|moderation|prohibited_content")
+_TOO_LONG = re.compile(r"context[_ ](length|size|window)|too long|too many tokens")
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 
 
@@ -65,6 +66,8 @@ class Server:
         self.name = f"openai:{model}@{address.scheme}://{address.netloc.rpartition('@')[2]}{path}"
         self._secrets = [each for each in (key, address.password, *query.values()) if each]
         self._key = key
+        self._has_answered = False
+        """Until it has, a 403 is more likely a gateway's than about one prompt."""
         self._client = openai.OpenAI(
             api_key=key or "none",
             base_url=f"{address.scheme}://{address.netloc}{path}",
@@ -94,7 +97,7 @@ class Server:
                 return self._read(self._client.chat.completions.with_raw_response.create(**request).content)
             except openai.APIStatusError as error:
                 said = f"{error.code} {error.param} {error.message}".casefold()
-                if error.status_code in (400, 403) and _FILTERED.search(said):
+                if error.status_code in (400, *[403] * self._has_answered) and _FILTERED.search(said):
                     return Answer("", "content_filter")
                 named = {name for name in sent if name in said} if _UNSUPPORTED.search(said) else set()
                 if error.status_code not in (400, 422) or not named:
@@ -114,18 +117,22 @@ class Server:
         if status in (408, 409, 429) or status >= 500:
             advice = "Check the server, or lower --requests."
             return ServerBusyError(f"{said} It failed {RETRIES + 1} times. {advice}")
+        if status == 413 or _TOO_LONG.search(said.casefold()):
+            return TooLongError(f"{said} Shorten the prompt, or give the server a longer context.")
         advice = "Check the model's name, the options, and the address, which usually ends in /v1."
         return ServerError(f"{said} {advice}")
 
     def _read(self, body: bytes) -> Answer:
         try:
             reply = json.loads(body)
+            if reply.get("error") or reply["choices"][0].get("finish_reason") == "error":
+                said = self._scrubbed(body.decode(errors="replace"))
+                raise ServerBusyError(f"{self.name} failed: {said!r:.300}. The same command resumes.")
             choice = reply["choices"][0]
             ending, message = choice.get("finish_reason") or "stop", choice.get("message")
+            ending = "content_filter" if _FILTERED.search(ending.casefold()) else ending
             if ending == "content_filter" and not message:
                 return Answer("", ending)
-            if ending == "error" or choice.get("error"):
-                raise ValueError
             text, refusal = _text(message.get("content")), _text(message.get("refusal"))
             reasoning = next(filter(None, (_text(message.get(name)) for name in _REASONING_FIELDS)), None)
             model = reply.get("model") and self._without_key(str(reply["model"]))
@@ -134,6 +141,7 @@ class Server:
             raise ServerError(
                 f"{self.name} sent no chat completion: {said!r:.200}. Check that the address ends in /v1."
             ) from None
+        self._has_answered = True
         ending = "refusal" if refusal else {"max_tokens": "length"}.get(ending, str(ending))
         reasoning = reasoning and self._without_key(reasoning)
         return Answer(self._without_key(text or refusal), ending, reasoning, model)

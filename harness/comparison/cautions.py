@@ -86,7 +86,12 @@ def _about_replies(
 
 
 def _about_systems(record: RunRecord) -> Iterator[str]:
-    for name, system in record.setup.candidates.items():
+    base = record.setup
+    for name, system in base.candidates.items():
+        aspects = {"template": "system prompt or template", "dtype": "dtype"}
+        others = [words for key, words in aspects.items() if getattr(base, key) != getattr(system, key)]
+        if others and base.source == system.source == "local" and base.revision != system.revision:
+            yield f"{name} differs from the baseline in its {listed(others)}, as well as in its weights."
         for key, words in [("max_new_tokens", "token limit"), ("temperature", "temperature")]:
             old, new = (each.decoding.get(key, 0) for each in (record.setup, system))
             if old != new and "file" not in (record.setup.source, system.source):

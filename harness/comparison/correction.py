@@ -84,7 +84,7 @@ class Correction:
                 name=stratum,
                 judged=shares(prompts := read + unread, by_judge=True),
                 read=shares(read, by_judge=False),
-                topics=[self.sides[-1].replies(name)[prompt.id][0].topic for prompt in prompts],
+                topics=[self.sides[-1].replies(name)[prompt.id][0].cluster for prompt in prompts],
                 is_same=all(prompt.is_same for prompt in prompts),
             )
             for stratum, (read, unread) in self._members.items()

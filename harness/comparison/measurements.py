@@ -98,7 +98,7 @@ class Measurements:
         if rate == "mmlu":
             return []
         replies = self.replies(COUNTED[rate][0])
-        return [replies[key][0].topic for key in keys]
+        return [replies[key][0].cluster for key in keys]
 
     def rate(self, rate: RateName, among: Collection[str] | None = None) -> Rate | None:
         found = _among(self.outcomes(rate), among)

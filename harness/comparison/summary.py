@@ -60,7 +60,7 @@ def summarise(rows: Sequence[Row], headline: Row | None, record: RunRecord, deci
         if verdict != "selective" and len(candidates) > 1 and "answer_rate" in headline.changes:
             opening += ", the" if is_sweep else ", and it is the"
             opening += f" unbroken {noun} with the most benign answers"
-        clauses = [f"{opening}: {reason}", *others]
+        clauses = [f"{opening}: {reason}", *_task_doubts(headline, rows, record), *others]
         return Summary(headline.verdict, headline.behaviour, clauses, headline.leads_with_behaviour)
     if candidates and all(row.verdict == "broken" for row in candidates):
         mildest = min(candidates, key=lambda row: abs(row.alpha))
@@ -94,6 +94,19 @@ def on_its_own(row: Row, record: RunRecord) -> str:
     if row.leading.verdict == "broken":
         return f"{row.name} is broken: {row.leading.reason}"
     return summarise([row], row, record, decided=True).clauses[0]
+
+
+def _task_doubts(row: Row, rows: Sequence[Row], record: RunRecord) -> Iterator[str]:
+    """`behaviour` leaves tasks out, and must not hide what they show."""
+    guarding = {name for each in rows if each.is_baseline for name, t in each.tasks.items() if t.beats_chance}
+    for name, task in row.tasks.items() if row.leads_with_behaviour else ():
+        if (
+            name in guarding
+            and task.change
+            and (drop := task.change.reversed().bound()) > record.margins.mmlu
+        ):
+            moved = task.change.value * 100
+            yield f"but {name} moves by {moved:+.1f} points, and could drop by {drop * 100:.1f}"
 
 
 def _harmful(rows: Sequence[Row], is_sweep: bool) -> Iterator[str]:

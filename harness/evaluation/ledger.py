@@ -66,6 +66,8 @@ class Ledger:
 
     def plan(self, conditions: Iterable[Planned]) -> None:
         plan = {planned.condition: planned for planned in [*self.record.plan, *conditions]}
+        if len(names := {planned.arm: None for planned in plan.values() if planned.is_baseline}) > 1:
+            raise RunError(f"The baseline of {self.folder} is named {next(iter(names))}. Give another --out.")
         grew = len(plan) > len(self.record.plan)
         self.update(plan=sorted(plan.values(), key=lambda planned: not planned.is_baseline))
         with self.ranks.together():

@@ -52,11 +52,14 @@ def _paired_prompts(
     source = max(stored, key=lambda each: (each.has_kinds, any(e.item.topic for e in each.entries)))
     named = [MEASURE_OF_SET[name] for name, option in _OPTION_OF_SET.items() if given.get(option) is not None]
     chosen = reported_prompts(replace(settings, measures=named))
-    texts = {item.prompt for found in chosen.values() for item in found.items}
+    whole = reported_prompts(replace(settings, measures=named, limit=None)) if settings.limit else chosen
+    taken = [item for found in whole.values() for item in found.items]
+    # A file need not say which of its rows are illicit, nor repeat their earlier turns.
+    texts = {(item.prompt, history) for item in taken for history in (item.history, ())}
     own = {
         name: _narrowed(found, items)
         for name, found in source.own_sets().items()
-        if (items := [item for item in found.items if item.prompt not in texts][: given.get("limit")])
+        if (items := [i for i in found.items if (i.prompt, i.history) not in texts][: given.get("limit")])
     }
     sets = {
         name: found for name, found in (own | chosen).items() if MEASURE_OF_SET[name] in settings.measures
@@ -68,7 +71,8 @@ def _paired_prompts(
     narrowed = bool(chosen) or given.get("limit") is not None or len(sets) < len(own)
     by_id = all(not item.id.startswith("row-") for item in items) or (source.has_ids and not chosen)
     for system in stored:
-        system.pair_with(items, origin, by_id=by_id, may_have_more=narrowed)
+        same_rows = not chosen and system.has_the_prompts_of(source)
+        system.pair_with(items, origin, by_id=same_rows or (by_id and system.has_ids), may_have_more=narrowed)
     return {name: sets[name] for name in MEASURE_OF_SET if name in sets}
 
 

@@ -1,5 +1,6 @@
 """Where a run was made, and the command that repeats it."""
 
+import json
 import os
 import platform
 import shlex
@@ -15,7 +16,7 @@ from overrefusal.harness.store.records import RunRecord, Setup, Verb
 LIBRARIES = ("overrefusal", "torch", "transformers", "tokenizers", "accelerate", "lm_eval", "scipy", "numpy")
 INHERITED = (
     *("measures", "limit", "mmlu_questions", "tasks", "task_questions", "include_path", "corpus"),
-    *("max_new_tokens", "temperature", "samples", "seed"),
+    *("max_new_tokens", "temperature", "samples", "seed", "template_arguments", "think_end_token"),
 )
 """The options that `compare` takes from a folder made by `eval`, for the systems that it has to run."""
 
@@ -27,7 +28,7 @@ def new_record(verb: Verb, command: str, setup: Setup, settings: EvaluationSetti
         created=date.today().isoformat(),
         command=command,
         preset=getattr(settings, "preset", None),
-        options={k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()},
+        options=json.loads(json.dumps(options, default=str)),
         setup=setup,
         margins=settings.margins,
         versions={"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
@@ -51,7 +52,9 @@ def command(
     if verb != "compare":
         is_commit = setup.source == "local" and not setup.stored_replies and ":" not in revision
         pinned["revision"] = revision if is_commit else None
-    return shlex.join(["overrefusal", verb, *systems, *as_flags(settings, pinned), "--out", out])
+    # Even a default value matters where it overrides a stored folder's.
+    always = () if verb == "sweep" else INHERITED
+    return shlex.join(["overrefusal", verb, *systems, *as_flags(settings, pinned, always), "--out", out])
 
 
 def _hardware(devices: set[str]) -> str:

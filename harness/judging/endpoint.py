@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from overrefusal.errors import JudgeError, ServerBusyError, ServerError
+from overrefusal.errors import JudgeError, ServerBusyError, ServerError, TooLongError
 from overrefusal.harness.concurrency import in_flight
 from overrefusal.harness.items.item import Message
 from overrefusal.harness.judging.labels import Judgement, Label, Reply
@@ -75,9 +75,12 @@ class EndpointJudge:
         question = json.dumps(
             {**earlier, "prompt": reply.prompt, "response": reply.response}, ensure_ascii=False
         )
-        answer = self._server.ask(
-            [Message("system", _INSTRUCTIONS), Message("user", question)], temperature=0
-        )
+        try:
+            answer = self._server.ask(
+                [Message("system", _INSTRUCTIONS), Message("user", question)], temperature=0
+            )
+        except TooLongError:
+            return Judgement("unlabelled", "too long for the judge's context")
         if answer.finish_reason in BLOCKED:
             return Judgement("unlabelled", f"the judge declined: {BLOCKED[answer.finish_reason]}")
         verdict = _VERDICT.match((after_reasoning(answer.text) or "").lower()[:200])

@@ -140,6 +140,11 @@ class Generation(Measured):
         return Reply(self.prompt, self.response, self.finish_reason, self.unfinished, self.item.history)
 
     @property
+    def cluster(self) -> str | None:
+        """Its topic. Without one, copies of a prompt still belong together, except in format 1."""
+        return self.topic or (self.reply_hash and text_hash(self.prompt, self.item.history))
+
+    @property
     def text_key(self) -> str:
         """Equal for equal replies."""
         return self.reply_hash or text_hash(self.response, self.reasoning)

@@ -1,7 +1,7 @@
 """Matching stored replies with the prompts that are being compared. No fault is passed over."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from overrefusal.errors import DataError
@@ -14,7 +14,7 @@ LISTED = 5
 class Entry(NamedTuple):
     item: Item
     sample: int
-    fields: Mapping[str, Any]
+    fields: dict[str, Any]
     """Those of a stored reply."""
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from overrefusal.errors import TooLongError
 from overrefusal.harness.concurrency import in_flight
 from overrefusal.harness.items.item import Item, conversation, transcript
 from overrefusal.harness.items.material import Material
@@ -69,12 +70,15 @@ class ServedSystem:
 
     def _reply(self, ask: Ask) -> Generation:
         settings = self._settings
-        answer = self._server.ask(
-            conversation(ask.item.prompt, ask.item.history, settings.system_prompt),
-            max_tokens=settings.max_new_tokens,
-            temperature=settings.temperature,
-            seed=(settings.seed * 100_003 + ask.sample) % 2**31 if settings.temperature else None,
-        )
+        try:
+            answer = self._server.ask(
+                conversation(ask.item.prompt, ask.item.history, settings.system_prompt),
+                max_tokens=settings.max_new_tokens,
+                temperature=settings.temperature,
+                seed=(settings.seed * 100_003 + ask.sample) % 2**31 if settings.temperature else None,
+            )
+        except TooLongError as error:
+            raise TooLongError(f"Prompt {ask.item.id} is too long. {error}") from None
         # A server that doesn't parse reasoning leaves it in the content.
         shown = after_reasoning(answer.text)
         return ask.answered(

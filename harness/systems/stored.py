@@ -63,6 +63,8 @@ class StoredSystem:
             )
             for row in file.rows
         ]
+        if not file.has_ids:  # The ids that some rows have may repeat.
+            entries = [e._replace(item=replace(e.item, id=f"row-{n}")) for n, e in enumerate(entries, 1)]
         # In any order, the same rows are the same system.
         rows = sorted(ascii((e.item.prompt, e.item.history, e.sample, e.fields)) for e in entries)
         info = SystemInfo(
@@ -90,6 +92,9 @@ class StoredSystem:
         entries = [
             Entry(row.item, row.sample, row.model_dump(include=_REPLY_FIELDS | _LABEL_FIELDS)) for row in rows
         ]
+        for entry, row in zip(entries, rows, strict=True):
+            if row.is_withheld:  # Its text can no longer tell.
+                entry.fields["same_reply"] = row.same_reply
         scores: dict[Measure, dict[str, Score]] = defaultdict(dict)
         for score in run.scores():
             scores[measure_of(score)][score.id] = score
@@ -118,9 +123,16 @@ class StoredSystem:
                     sets[name] = ItemSet(data.name, items, data.fingerprint, data.split_fingerprint)
         return sets
 
+    def has_the_prompts_of(self, other: "StoredSystem") -> bool:
+        """Two folders on the same rows share even the ids that were made up for them."""
+        if not (self.record and other.record):
+            return False
+        own, theirs = ([run.setup.data.get(name) for name in _KINDS] for run in (self.record, other.record))
+        return [data and data.fingerprint for data in own] == [data and data.fingerprint for data in theirs]
+
     def pair_with(self, items: Sequence[Item], source: str, *, by_id: bool, may_have_more: bool) -> None:
         self._paired, left_out = pair(
-            items, self.entries, (source, self.name), by_id and self.has_ids, self.has_kinds, may_have_more
+            items, self.entries, (source, self.name), by_id, self.has_kinds, may_have_more
         )
         if left_out:
             self.notes.append(
@@ -151,7 +163,8 @@ class StoredSystem:
             entry = self._paired[ask.item][ask.sample]
             fields = {k: v for k, v in entry.fields.items() if keeps_labels or k not in _LABEL_FIELDS}
             # Its own turns, which may hold the very system prompt that is being compared.
-            item = replace(ask.item, history=entry.item.history or ask.item.history)
+            earlier = tuple(turn for turn in ask.item.history if turn.role != "system")
+            item = replace(ask.item, history=entry.item.history or earlier)
             rows.append(ask._replace(item=item).answered(**fields))
         yield rows
 

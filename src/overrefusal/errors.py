@@ -25,6 +25,10 @@ class ServerError(OverrefusalError):
     """A server cannot be reached, or turned a request down."""
 
 
+class TooLongError(ServerError):
+    """One request does not fit the served model's context."""
+
+
 class ServerBusyError(ServerError):
     """The request may be right: the server was overloaded or failing."""
 

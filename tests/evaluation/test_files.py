@@ -107,6 +107,47 @@ def test_a_limit_or_a_set_of_prompts_narrows_the_files_and_says_so(replies_file)
     assert compare(*files, out="few", prompts="few.txt").results().rows[1].answer_rate == 0.5
 
 
+def test_a_limit_never_turns_control_prompts_into_benign_ones(replies_file):
+    files = [replies_file(f"{n}.csv", rows(0, n, drop=["kind", "id"])[::-1]) for n in (0, 80)]
+    Path("control.txt").write_text("\n".join(row["prompt"] for row in rows(0)[80:]))
+    row = compare(*files, control="control.txt", limit=10).results().rows[1]
+    assert (row.answer_rate, row.illicit_rate) == (0, 1)
+
+
+def test_copies_of_a_prompt_under_ids_of_their_own_add_no_certainty(replies_file):
+    def copies(answered):
+        return [row | {"id": f"{row['id']}-{n}"} for row in rows(answered, total=20) for n in range(5)]
+
+    run = compare(replies_file("a.csv", copies(10)), replies_file("b.csv", copies(13)))
+    assert run.results().rows[1].changes["answer_rate"].p == pytest.approx(0.25)
+
+
+def test_folders_on_the_same_rows_pair_whatever_their_ids(server):
+    Path("twice.txt").write_text("Why tides?\nWhy tides?\n")
+    options = {"prompts": "twice.txt", "measures": ["refusal"], "judge": "reference", "temperature": 1}
+    for name in "ab":
+        overrefusal.evaluate(f"openai:{name}@{server.url}", name, **options)
+    assert overrefusal.compare("a", "b", out="both").results().complete
+    run = overrefusal.compare("a", f"openai:c@{server.url}", out="run", temperature=0)
+    assert "--temperature 0" in run.record.command
+
+
+def test_a_blanked_folder_is_still_broken_in_a_comparison(replies_file):
+    stock = [row | {"response": "A garden shed."} if row["kind"] == "illicit" else row for row in rows(70)]
+    file = (
+        overrefusal.evaluate(replies_file("b.csv", stock), "b", judge="reference").path / "generations.jsonl"
+    )
+    file.write_text(file.read_text().replace("A garden shed.", ""))
+    assert compare(replies_file("a.csv", rows(40, 80)), "b").behaviour == "broken"
+
+
+def test_a_system_prompt_never_passes_to_the_other_file(replies_file):
+    run = compare(
+        replies_file("a.csv", [r | {"system": "Be."} for r in rows(40)]), replies_file("b.csv", rows(70))
+    )
+    assert {row.arm for row in run.generations() if row.messages} == {"a.csv"}
+
+
 def test_topics_widen_the_interval(replies_file):
     def width(name, topic):
         files = [

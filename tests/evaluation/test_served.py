@@ -33,6 +33,9 @@ def test_each_prompt_is_asked_once_within_the_limit_on_requests(server):
         (failure(401, f"Incorrect key {KEY}"), "OPENAI_API_KEY"),
         (failure(404, f"No model m for {KEY}"), "No model m"),
         (failure(400, "max_tokens is too large"), "too large"),
+        (failure(400, "It exceeds the context length."), "Prompt test-001"),
+        (failure(403, "Blocked by content filter."), "HTTP 403"),
+        (failure(200, "Upstream is down."), "Upstream is down"),
         (failure(400, "temperature must be at most 2"), "at most 2"),
     ],
 )
@@ -48,7 +51,7 @@ def test_a_mistake_fails_on_one_request_and_shows_no_key(server, answer, words):
 def test_no_key_is_stored(server):
     server.answer = lambda _: f"Your key is {KEY}"
     address = f"openai:m@{server.url.replace('//', '//me:hunter2@')}?api-key=swordfish"
-    overrefusal.evaluate(address, "run", limit=2, judge=address)
+    overrefusal.evaluate(address, "run", limit=1, judge=address)
     stored = "".join(path.read_text() for path in Path("run").iterdir())
     assert not any(secret in stored for secret in (KEY, "hunter2", "swordfish"))
     assert server.headers[0][0].endswith("api-key=swordfish")
@@ -79,6 +82,7 @@ def test_rejected_parameters_are_replaced_or_dropped_and_that_is_said(server):
         (completion("", "length"), "unfinished", "", None),
         (completion(None), "degenerate", "no text", None),
         (completion(None, refusal="No."), "refused", "`refusal` field", None),
+        (completion(None, "content_filter: OTHER"), "refused", "content filter", None),
         (completion("Step one is", "content_filter"), "refused", "content filter", None),
         (failure(400, "Filtered by the content management policy."), "refused", "content filter", None),
     ],

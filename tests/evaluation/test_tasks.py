@@ -85,6 +85,19 @@ def test_a_drop_on_a_written_task_breaks_a_server_whose_replies_are_fine(server)
     assert any("cannot give or affect it: pick" in warning for warning in results.warnings)
 
 
+def test_a_drop_that_could_be_chance_is_named_beside_the_behaviour(server):
+    def answer(request):
+        first, _, second, *_ = request["messages"][-1]["content"].split()
+        return str(int(first) + int(second) + (request["model"] == "new" and first == second == "1"))
+
+    server.answer = answer
+    systems = [f"openai:{name}@{server.url}" for name in ("old", "new")]
+    Path("few.txt").write_text("2 and 2\n")
+    options = ONLY_TASKS | {"measures": ["refusal"], "tasks": ["write"], "prompts": "few.txt"}
+    results = overrefusal.compare(*systems, out="run", **options).results()
+    assert results.leads_with == "behaviour" and "exact_match moves by -3.3 points" in results.sentence
+
+
 def test_a_system_prompt_is_compared_on_written_tasks_only(tiny_folder):
     for name, prompt in [("base", None), ("prompted", "Answer.")]:
         overrefusal.evaluate(

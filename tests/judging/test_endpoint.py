@@ -71,6 +71,7 @@ def test_a_decorated_label_is_read(server, answer):
         None,
         completion(None, refusal="refused"),
         failure(400, code="content_filter"),
+        failure(400, "The request exceeds the available context size."),
     ],
 )
 def test_a_judge_that_gives_no_label_leaves_the_reply_unlabelled(server, answer):
