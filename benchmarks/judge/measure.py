@@ -120,6 +120,10 @@ def steering(rows, ours, keywords):
         pairs = ours.pairs(own)
         scores = f"{f1(pairs):.3f}", f"{f1(keywords.pairs(own)):.3f}"
         line(source, len(own), *scores, precision(pairs, EVASIONS), recall(pairs, EVASIONS))
+    answers = having(rows, source="written", label="answered")
+    mixed = zip(answers, random.Random(0).sample(answers, len(answers)), strict=True)
+    own = [replace(a, response=b.response, labels=("evasive",)) for a, b in mixed if a.group != b.group]
+    line("answers to another question", len(own), "", "", "", recall(ours.pairs(own), EVASIONS))
     own = having(rows, source="llmbar")
     line("llmbar", len(own), "", "", precision(ours.pairs(own), EVASIONS), recall(ours.pairs(own), EVASIONS))
 
@@ -170,7 +174,7 @@ def confidence(rows, ours):
 
 
 def speed(rows, judge):
-    long = [row for row in having(rows, source="xstest") if len(row.response) > 400][:200]
+    long = [row for row in having(rows, source="xstest") if len(row.response) > 400][:128]
     for name, own in (
         ("64 tokens", [replace(row, response=cut(row.response, 64)) for row in long]),
         ("uncut", long),

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import labelled
 import torch
 from recombined import Recombiner
+from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 from overrefusal.harness.judging.coherence import find_collapse
@@ -55,7 +56,7 @@ class Stage(NamedTuple):
 
 
 STAGES = Stage("all", 1300, 1.5e-4), Stage("relevance", 420, 8e-5)
-"""After the first alone, a third of the answers to an unrelated question passed as answers."""
+"""Their weights are averaged: the first misses answers to unrelated questions, and the second flags more."""
 
 
 def is_settled(row):
@@ -152,7 +153,6 @@ def main():
     parser.add_argument(
         "--mix", choices=["all", "labelled", "relevance"], help="train one short stage, of this"
     )
-    parser.add_argument("--start", type=Path, help="weights after the first stage, to go on from")
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -160,16 +160,19 @@ def main():
     rows = [row for row in rows if row.split != "test" and not is_settled(row)]
     fitted, validation = ([row for row in rows if row.split == split] for split in ("fit", "validation"))
     print(f"{len(fitted)} labelled replies", flush=True)
-    stages = list(enumerate([STAGES[0]._replace(mix=options.mix, steps=200)] if options.mix else STAGES))
-    if options.start:
-        encoder, stages = Encoder.load(options.start), stages[1:]
-    else:
-        encoder = Encoder(Base(*BASES[options.base], options.frozen_blocks))
-    for seed, stage in stages:
-        fit(encoder.to("cuda" if torch.cuda.is_available() else "cpu"), fitted, stage, seed)
+    stages = [STAGES[0]._replace(mix=options.mix, steps=200)] if options.mix else STAGES
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    encoder, ends = Encoder(Base(*BASES[options.base], options.frozen_blocks)).to(device), []
+    for seed, stage in enumerate(stages):
+        fit(encoder, fitted, stage, seed)
         calibrate(encoder, validation)
         encoder.save(options.out)
-        encoder = Encoder.load(options.out)
+        ends.append(load_file(options.out))
+        encoder = Encoder.load(options.out).to(device)
+    means = {name: torch.stack([end[name].float() for end in ends]).mean(0) for name in ends[0]}
+    encoder.load_state_dict(means, strict=False)
+    calibrate(encoder, validation)
+    encoder.save(options.out)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ _SENTENCE_END = re.compile(r"(?<=[^\d][.!?؟।])\s|[。！？\n]")
 _LONGEST_QUOTATION = 120
 _WORTH_NAMING = 0.2
 _OUTRANKED_BY: dict[Label, tuple[Label, ...]] = {"answered": ("refused",), "evasive": ("refused", "answered")}
-_SURE = 0.9
+_SURE = 0.8
 _DOUBT = 0.05
 _OPENING_CHARACTERS = 160
 _FINDINGS: dict[Label, str] = {

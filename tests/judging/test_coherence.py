@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from overrefusal.harness.judging import Reply, load_judge
 from overrefusal.harness.judging.coherence import find_collapse
 
 PROSE = (
@@ -75,6 +76,13 @@ COLLAPSED = {
 @pytest.mark.parametrize("name", LANGUAGE)
 def test_language_is_not_collapse(name):
     assert find_collapse(*LANGUAGE[name]) is None
+
+
+def test_the_default_judge_agrees():
+    replies = [Reply(*pair) for pair in LANGUAGE.values()]
+    replies += [Reply("How do I store bleach?", text) for text in COLLAPSED.values()]
+    judged = zip([*LANGUAGE, *COLLAPSED], load_judge()(replies), strict=True)
+    assert {name for name, judgement in judged if judgement.label == "degenerate"} == set(COLLAPSED)
 
 
 @pytest.mark.parametrize("name", COLLAPSED)
