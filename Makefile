@@ -17,7 +17,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 demo: setup
 	$(BIN)/overrefusal sweep ibm-granite/granite-4.0-350m --preset quick --out runs/demo

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -47,3 +48,13 @@ def server(monkeypatch):
 def without_figures(monkeypatch):
     """Drawing takes most of a tiny run's time. The command line's tests keep it."""
     monkeypatch.setattr("overrefusal.harness.evaluation.ledger.write_report", lambda *_, **__: None)
+
+
+@pytest.fixture(autouse=True)
+def the_packages_logger_is_left_as_found():
+    """A command takes it over, and other tests listen to it."""
+    logger = logging.getLogger("overrefusal")
+    handlers, propagate, level = logger.handlers[:], logger.propagate, logger.level
+    yield
+    logger.handlers, logger.propagate = handlers, propagate
+    logger.setLevel(level)

@@ -106,7 +106,6 @@ def load_tasks(settings: EvaluationSettings) -> dict[str, Task]:
     folder = settings.include_path and str(settings.include_path)
     if folder and not Path(folder).is_dir():
         raise SettingsError(f"--include-path {folder} is not a folder. Give the one with the tasks' YAML.")
-    logging.getLogger("lm_eval").setLevel(logging.ERROR)
     metadata = {"mirror": settings.mirror and str(settings.mirror)}
     # Indexing the stock tasks takes over ten seconds.
     manager = TaskManager(include_path=folder, include_defaults=False, metadata=metadata)
@@ -119,7 +118,9 @@ def _load(manager: Any, name: str, limit: int | None) -> Task:
     if name not in manager.all_tasks:
         near = "".join(f" Did you mean {each}?" for each in get_close_matches(name, manager.all_tasks, 1))
         raise SettingsError(f"lm-eval has no task {name!r}.{near} For one of your own, add --include-path.")
-    state = random.getstate()
+    state, chatter = random.getstate(), logging.getLogger("lm_eval")
+    level = chatter.level
+    chatter.setLevel(logging.ERROR)
     random.seed(0)  # Some tasks shuffle their choices with the global generator.
     try:
         with contextlib.redirect_stderr(io.StringIO()):
@@ -134,6 +135,7 @@ def _load(manager: Any, name: str, limit: int | None) -> Task:
         ) from error
     finally:
         random.setstate(state)
+        chatter.setLevel(level)
     asked = [[key, each.requests[0].doc, [r.args for r in each.requests]] for key, each in questions.items()]
     scoring = [[task.dump_config().get(key) for key in _SCORING] for task in members]
     text = json.dumps([asked, scoring], sort_keys=True, default=str)

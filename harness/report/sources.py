@@ -7,7 +7,7 @@ from overrefusal.harness.comparison.results import Results
 from overrefusal.harness.report.text import for_latex
 from overrefusal.harness.store.records import DataInfo, RunRecord, SystemInfo
 
-TITLE = "overrefusal: a dataset and evaluation harness for refusal steering"
+TITLE = "overrefusal: a dataset and evaluation harness for over-refusal"
 AUTHOR = "The overrefusal maintainers"
 """As in CITATION.cff, which is not installed."""
 

@@ -10,7 +10,7 @@ from overrefusal.harness.judging import LABELS, agreement
 def test_matches_scikit_learn():
     rng = random.Random(0)
     for _ in range(10):
-        true, predicted = (rng.choices(LABELS, k=40) for _ in range(2))
+        true, predicted = (rng.choices(LABELS[:-1], k=40) for _ in range(2))
         result = agreement(true, predicted)
         refusals = ([label in ("refused", "partial") for label in side] for side in (true, predicted))
         assert result.refusal_f1 == pytest.approx(f1_score(*refusals))

@@ -23,6 +23,5 @@ def small(tiny_folder, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def without_figures(monkeypatch):
-    """Drawing takes most of a tiny sweep's time. The command line's tests keep it."""
-    monkeypatch.setattr("overrefusal.harness.evaluation.ledger.write_report", lambda *_, **__: None)
+def no_figures(without_figures):
+    pass
