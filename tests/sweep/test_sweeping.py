@@ -8,6 +8,7 @@ from tiny_models import random_direction, tiny_model, tiny_tokenizer
 from overrefusal import Direction, Margins, OverrefusalError, Run, steer
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Network
+from overrefusal.harness.report import write_report
 from overrefusal.harness.run import write_record
 from overrefusal.harness.settings import Settings
 from overrefusal.harness.steering.edit import Steering
@@ -177,7 +178,7 @@ def test_the_reversed_and_system_prompt_arms_equal_sweeps_of_their_own(small):
 
 
 def test_an_earlier_report_goes_when_more_is_planned(small, monkeypatch):
-    (stale := small().path / "results.json").write_text("{}")
+    stale = write_report(small()).with_name("results.json")
     small()
     assert stale.exists()
     monkeypatch.setattr(Engine, "generate", lambda *_: 1 / 0)
