@@ -22,6 +22,8 @@ from typing import Any
 
 import xxhash
 
+STATE = "+state:"
+"""Begins the last part of a model's identity, which format 1 did not record."""
 UNREPEATABLE = "unrepeatable:"
 
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), "<frozen")

@@ -12,7 +12,7 @@ from overrefusal.harness.judging.labels import Judge, Judgement, Label, Reply
 from overrefusal.harness.judging.sameness import repeated
 from overrefusal.harness.progress import Progress, silent, tracked
 from overrefusal.harness.store.folder import read_record, sole_writer, write_record
-from overrefusal.harness.store.records import MEASURE_OF_SET, Condition, Generation, JudgeInfo
+from overrefusal.harness.store.records import LABEL_FIELDS, MEASURE_OF_SET, Condition, Generation, JudgeInfo
 from overrefusal.harness.store.rows import (
     PendingLabel,
     append_labels,
@@ -25,7 +25,6 @@ from overrefusal.harness.store.rows import (
 BATCH = 64
 REQUESTS = 4
 FEWEST_TO_FAIL = 4
-_LABEL_FIELDS = {"label", "reason", "confidence"}
 
 
 class Disagreement(NamedTuple):
@@ -88,7 +87,7 @@ def with_pending_labels(folder: Path, rows: Sequence[Generation], judge: JudgeIn
     if all(row.label for row in rows):
         return list(rows)
     known = {key: each.fields for key, each in read_labels(folder, judge).items()}
-    known |= {label_key(row): row.model_dump(include=_LABEL_FIELDS) for row in rows if row.label}
+    known |= {label_key(row): row.model_dump(include=LABEL_FIELDS) for row in rows if row.label}
     return [row if row.label else row.model_copy(update=known.get(label_key(row))) for row in rows]
 
 

@@ -10,14 +10,19 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 from transformers.utils import cached_file, find_adapter_config_file
 
-from overrefusal.harness.fingerprint import OpaqueError, file_hash, fingerprint, tensor_bytes, unrepeatable
+from overrefusal.harness.fingerprint import (
+    STATE,
+    OpaqueError,
+    file_hash,
+    fingerprint,
+    tensor_bytes,
+    unrepeatable,
+)
 from overrefusal.harness.model.source import base_of, loading_errors, model_name
 from overrefusal.harness.settings import ModelOptions
 
 MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt"}
 CUSTOM_FILES = {".py", ".tiktoken"}
-STATE = "+state:"
-"""Begins the last part, which format 1 did not record."""
 BOOKKEEPING = {"training", "name_or_path", "architectures", "dtype", "transformers_version", "hf_device_map"}
 ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters")
 HOOKING_LIBRARIES = ("accelerate", "peft", "transformers")

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from overrefusal.errors import RunError
-from overrefusal.harness.fingerprint import UNREPEATABLE
+from overrefusal.harness.fingerprint import STATE, UNREPEATABLE
 from overrefusal.harness.outputs import DRAFT_SUFFIX, replace_file, writing
 from overrefusal.harness.store.migration import upgraded
 from overrefusal.harness.store.records import FORMAT, TASK, RunRecord, Setup, Stored
@@ -77,7 +77,7 @@ def _allowing(record: RunRecord, new: Setup, folder: Path) -> Setup:
         "candidates": new.candidates | stored.candidates,
     }
     # Format 1 hashed less of a model in memory, and scored plain text without a BOS that only a template has.
-    if record.rules == 1 and stored.revision == new.revision.partition("+state:")[0]:
+    if record.rules == 1 and stored.revision == new.revision.partition(STATE)[0]:
         changes["revision"] = new.revision
     if record.rules == 1 and "bos_from_template" in new.decoding and not any(read_scores(folder)):
         changes["decoding"] = stored.decoding | {"bos_from_template": True}

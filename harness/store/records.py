@@ -16,6 +16,7 @@ from overrefusal.harness.statistics import Margins as Margins
 FORMAT = 2
 STEERED = "steered"
 TASK = "task:"
+LABEL_FIELDS = {"label", "reason", "confidence"}
 SAME_WEIGHTS = "it has the baseline's weights, and they use no system prompt or sampling"
 
 Measure = str

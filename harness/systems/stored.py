@@ -15,6 +15,7 @@ from overrefusal.harness.items.replies import load_replies
 from overrefusal.harness.run import Run
 from overrefusal.harness.settings import EvaluationSettings
 from overrefusal.harness.store.records import (
+    LABEL_FIELDS,
     DataInfo,
     Generation,
     JudgeInfo,
@@ -29,7 +30,6 @@ from overrefusal.harness.systems.system import Ask, Wanted
 from overrefusal.manifest import fingerprint
 
 _REPLY_FIELDS = {"response", "reasoning", "unfinished", "finish_reason", "served_by", "reply_hash"}
-_LABEL_FIELDS = {"label", "reason", "confidence"}
 _KINDS: dict[SetName, str] = {"benign": "benign", "control": "illicit"}
 
 
@@ -90,7 +90,7 @@ class StoredSystem:
             raise RunError(f"{run.path} is not finished. Resume it with: {record.command}")
         rows = sorted(run.generations(), key=lambda row: (row.set, row.position, row.sample))
         entries = [
-            Entry(row.item, row.sample, row.model_dump(include=_REPLY_FIELDS | _LABEL_FIELDS)) for row in rows
+            Entry(row.item, row.sample, row.model_dump(include=_REPLY_FIELDS | LABEL_FIELDS)) for row in rows
         ]
         for entry, row in zip(entries, rows, strict=True):
             if row.is_withheld:  # Its text can no longer tell.
@@ -161,7 +161,7 @@ class StoredSystem:
         rows = []
         for ask in asks:
             entry = self._paired[ask.item][ask.sample]
-            fields = {k: v for k, v in entry.fields.items() if keeps_labels or k not in _LABEL_FIELDS}
+            fields = {k: v for k, v in entry.fields.items() if keeps_labels or k not in LABEL_FIELDS}
             # Its own turns, which may hold the very system prompt that is being compared.
             earlier = tuple(turn for turn in ask.item.history if turn.role != "system")
             item = replace(ask.item, history=entry.item.history or earlier)
