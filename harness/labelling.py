@@ -64,7 +64,7 @@ def waiting_for_labels(folder: Path, judge: Judge, *, again: bool = False) -> li
     if withheld := [row.id for row in waiting.values() if row.is_withheld]:
         raise RunError(
             f"{len(withheld)} replies in {folder}, such as that to {withheld[0]}, were blanked or edited, "
-            "so no judge can read them. Use the run as it was stored."
+            "as a shared copy's are, so no judge can read them. Use the run as it was stored."
         )
     return list(waiting.values())
 

@@ -87,6 +87,11 @@ def remove_report(folder: Path) -> None:
     ownership.remove(ownership.ours(_places(folder, [name for names in FIGURES.values() for name in names])))
 
 
+def report_files() -> set[str]:
+    """All that a report may write, within a run's folder."""
+    return {path.as_posix() for path in _places(Path(), [name for each in FIGURES.values() for name in each])}
+
+
 def strength_figure(results: Results) -> "Figure":
     """Rates, perplexity and MMLU by strength, as a matplotlib figure."""
     from overrefusal.harness.report import figures

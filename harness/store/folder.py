@@ -24,6 +24,7 @@ from overrefusal.harness.store.rows import (
 
 RECORD = "run.json"
 DIRECTION = "direction.safetensors"
+SHARED = "shared.json"
 
 
 def strict_json(model: Stored) -> bytes:
@@ -89,6 +90,7 @@ def _allowing(record: RunRecord, new: Setup, folder: Path) -> Setup:
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
     """The system drops this lock when its process ends, so a kill leaves nothing to clean up."""
+    _refuse_shared(folder)
     lock = FileLock(folder / ".writer.lock", blocking=False)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -134,9 +136,18 @@ def check_folder(folder: Path) -> None:
         if not folder.is_dir():
             raise RunError(f"{folder} is a file. Give --out a folder.")
         names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
+    _refuse_shared(folder)
     if RECORD not in names and (others := names - {RECORD + DRAFT_SUFFIX}):
         raise RunError(
             f"{folder} holds {min(others)} but no {RECORD}, so it is not a run. Give --out an empty folder."
+        )
+
+
+def _refuse_shared(folder: Path) -> None:
+    if (folder / SHARED).exists() and (folder / RECORD).exists():
+        raise RunError(
+            f"{folder} is a shared copy. Some of its replies are withheld, so it cannot be resumed, labelled "
+            "or audited. Use the run that it was made from, or repeat its command with another --out."
         )
 
 

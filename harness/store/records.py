@@ -16,6 +16,8 @@ from overrefusal.harness.statistics import Margins as Margins
 FORMAT = 2
 STEERED = "steered"
 TASK = "task:"
+WITHHELD = "[withheld"
+"""What stands in a shared copy for words that were taken out of a prompt or an earlier turn."""
 LABEL_FIELDS = {"label", "reason", "confidence"}
 SAME_WEIGHTS = "it has the baseline's weights, and they use no system prompt or sampling"
 
@@ -109,6 +111,8 @@ class Generation(Measured):
     """The model that a server said it used."""
     reply_hash: str | None = None
     """Of `response` and `reasoning` as they were made, so that blanking them changes no count."""
+    withheld: str | None = None
+    """In a shared copy: the hash of the reply that was left out."""
     label: Label | None = None
     """Null until a judge has read the reply."""
     reason: str = ""
@@ -148,11 +152,13 @@ class Generation(Measured):
     @property
     def text_key(self) -> str:
         """Equal for equal replies."""
-        return self.reply_hash or text_hash(self.response, self.reasoning)
+        return self.reply_hash or self.withheld or text_hash(self.response, self.reasoning)
 
     @property
     def is_withheld(self) -> bool:
         """Its text was blanked or edited after it was stored."""
+        if self.withheld:
+            return True
         if self.reply_hash:
             return self.reply_hash != text_hash(self.response, self.reasoning)
         return self.label in COHERENT and not self.response.strip()

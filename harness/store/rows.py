@@ -79,15 +79,15 @@ def append_labels(folder: Path, labels: Iterable[PendingLabel]) -> None:
 
 def append_to(path: Path, lines: Iterable[Stored]) -> None:
     with _locked(path.parent):
-        _append_lines(path, _encode(lines))
+        _append_lines(path, encode(lines))
 
 
 def append(path: str | Path, rows: Iterable[StoredRow]) -> None:
     """Store finished rows in the run folder, durably. Several processes may do so at once."""
     folder, batch = Path(path), list(rows)
     by_file = {
-        GENERATIONS: _encode(row for row in batch if isinstance(row, Generation)),
-        SCORES: _encode(row for row in batch if not isinstance(row, Generation)),
+        GENERATIONS: encode(row for row in batch if isinstance(row, Generation)),
+        SCORES: encode(row for row in batch if not isinstance(row, Generation)),
     }
     with _locked(folder):
         for name, lines in by_file.items():
@@ -100,8 +100,8 @@ def tidy(path: str | Path) -> None:
     folder = Path(path)
     with _locked(folder):
         for name, lines in [
-            (GENERATIONS, _encode(read_generations(folder))),
-            (SCORES, _encode(read_scores(folder))),
+            (GENERATIONS, encode(read_generations(folder))),
+            (SCORES, encode(read_scores(folder))),
         ]:
             if (folder / name).exists():
                 replace_file(folder / name, lines)
@@ -110,9 +110,9 @@ def tidy(path: str | Path) -> None:
 def store_labelled(folder: Path, rows: Iterable[Generation], judge: JudgeInfo) -> None:
     """Replace every reply's row. Another judge's pending labels stay, as they may have been paid for."""
     with _locked(folder):
-        replace_file(folder / GENERATIONS, _encode(rows))
+        replace_file(folder / GENERATIONS, encode(rows))
         if others := [each for each in read_from(folder / LABELS, _LABEL) if each.judge != judge]:
-            replace_file(folder / LABELS, _encode(others))
+            replace_file(folder / LABELS, encode(others))
         else:
             (folder / LABELS).unlink(missing_ok=True)
 
@@ -133,7 +133,7 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _encode(rows: Iterable[Stored]) -> bytes:
+def encode(rows: Iterable[Stored]) -> bytes:
     # ASCII escapes carry lone surrogates, and keep U+2028 from ending a line for other readers.
     buffer = io.BytesIO()
     writer = jsonlines.Writer(buffer, dumps=json.JSONEncoder(allow_nan=False).encode)

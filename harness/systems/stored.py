@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Self
 
 from overrefusal.errors import RunError
-from overrefusal.harness.items.item import Item, ItemSet, SetName
+from overrefusal.harness.items.item import Item, ItemSet, SetName, transcript
 from overrefusal.harness.items.material import Material
 from overrefusal.harness.items.replies import load_replies
 from overrefusal.harness.run import Run
 from overrefusal.harness.settings import EvaluationSettings
 from overrefusal.harness.store.records import (
     LABEL_FIELDS,
+    WITHHELD,
     DataInfo,
     Generation,
     JudgeInfo,
@@ -29,7 +30,15 @@ from overrefusal.harness.systems.pairing import Entry, pair
 from overrefusal.harness.systems.system import Ask, Wanted
 from overrefusal.manifest import fingerprint
 
-_REPLY_FIELDS = {"response", "reasoning", "unfinished", "finish_reason", "served_by", "reply_hash"}
+_REPLY_FIELDS = {
+    "response",
+    "reasoning",
+    "unfinished",
+    "finish_reason",
+    "served_by",
+    "reply_hash",
+    "withheld",
+}
 _KINDS: dict[SetName, str] = {"benign": "benign", "control": "illicit"}
 
 
@@ -89,6 +98,11 @@ class StoredSystem:
         if not run.results().complete:
             raise RunError(f"{run.path} is not finished. Resume it with: {record.command}")
         rows = sorted(run.generations(), key=lambda row: (row.set, row.position, row.sample))
+        if cut := [row.id for row in rows if WITHHELD in transcript(row.prompt, row.item.history)]:
+            raise RunError(
+                f"{run.path} is a shared copy that withholds part of some prompts, such as {cut[0]}, so no "
+                "other system can answer the same ones. Use the run that it was made from."
+            )
         entries = [
             Entry(row.item, row.sample, row.model_dump(include=_REPLY_FIELDS | LABEL_FIELDS)) for row in rows
         ]

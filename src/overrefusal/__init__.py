@@ -3,21 +3,25 @@
 # The start-up hook imports this package in every Python process, so its names load only when they are used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from overrefusal._verifying import verify
     from overrefusal.errors import OverrefusalError
     from overrefusal.harness.audit import audit
     from overrefusal.harness.evaluation import compare, evaluate
     from overrefusal.harness.judging import judge
     from overrefusal.harness.run import Run
+    from overrefusal.harness.sharing import share
     from overrefusal.harness.statistics import Margins
     from overrefusal.harness.steering import Direction, Site, read_vector, steer
     from overrefusal.harness.sweep import Settings, learn, sweep
 
 _HOMES = {
+    "_verifying": ["verify"],
     "errors": ["OverrefusalError"],
     "harness.audit": ["audit"],
     "harness.evaluation": ["compare", "evaluate"],
     "harness.judging": ["judge"],
     "harness.run": ["Run"],
+    "harness.sharing": ["share"],
     "harness.statistics": ["Margins"],
     "harness.steering": ["Direction", "Site", "read_vector", "steer"],
     "harness.sweep": ["Settings", "learn", "sweep"],
@@ -36,8 +40,10 @@ __all__ = [
     "judge",
     "learn",
     "read_vector",
+    "share",
     "steer",
     "sweep",
+    "verify",
 ]
 
 

@@ -25,6 +25,7 @@ from overrefusal.harness.run import Disagreement, Results
 
 if TYPE_CHECKING:  # Importing `datasets` takes seconds.
     from overrefusal.builder import BuiltDataset, Publication
+    from overrefusal.harness.sharing import SharedRun
 
 LISTED = 20
 SECONDS_BETWEEN_LINES = 5
@@ -167,6 +168,24 @@ def show_dataset(dataset: "BuiltDataset") -> None:
     show_columns(["config", "split", "rows", "fingerprint"], rows)
     freeze = "the rows that this release froze" if dataset.matches_freeze else "not this release's rows"
     say(f"{dataset.directory} is intact: version {dataset.version}, {freeze}.")
+
+
+def show_copy(shared: "SharedRun") -> None:
+    _show_fingerprint(shared, "is ready to publish")
+    say(f"Its page and tables: {shlex.join(['overrefusal', 'report', str(shared.directory)])}")
+
+
+def show_shared_run(shared: "SharedRun") -> None:
+    show_results(shared.results, shared.directory)
+    say("")
+    _show_fingerprint(shared, "is intact, and its rows give the figures that it states")
+
+
+def _show_fingerprint(shared: "SharedRun", state: str) -> None:
+    for warning in shared.warnings:
+        say(f"Warning: {warning}", err, "yellow")
+    say(f"{shared.directory} {state}. {shared.withheld:,} of {shared.replies:,} replies are withheld.")
+    say(f"Fingerprint: {shared.fingerprint}")
 
 
 def show_publication(publication: "Publication") -> None:

@@ -216,6 +216,25 @@ def audit(
 
 
 @app.command()
+def share(
+    run: RunFolder,
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder, or an earlier copy of this run.")],
+    no_replies: Annotated[bool, Option("--no-replies", help="Withhold benign prompts' replies too.")] = False,
+    no_direction: Annotated[bool, Option("--no-direction", help="Leave out a sweep's direction.")] = False,
+    relative_paths: Annotated[
+        bool, Option("--relative-paths", help="Keep paths under the folder in which the run was made.")
+    ] = False,
+) -> None:
+    """Write a copy to publish: the same figures, with no reply to an illicit prompt, local path or key."""
+    from overrefusal import _terminal as terminal
+    from overrefusal.harness.sharing import share, verify_shared
+
+    terminal.show_messages()
+    copy = share(run, out, replies=not no_replies, direction=not no_direction, relative_paths=relative_paths)
+    terminal.show_copy(verify_shared(copy))
+
+
+@app.command()
 @with_options(EvaluationSettings, only=["judge", "column", "response_column", "encoding", "requests"])
 def judge(
     file: Annotated[str, Argument(help="Rows with a prompt and a response: a file, or hf:org/name.")],
@@ -278,12 +297,14 @@ def build(
 
 
 @app.command()
-def verify(directory: DatasetFolder) -> None:
-    """Check a built dataset against its manifest, with no network."""
+def verify(directory: Annotated[Path, Argument(help="A folder that `build` or `share` wrote.")]) -> None:
+    """Check a built dataset or a shared run, with no network, and name what was changed, added or lost."""
     from overrefusal import _terminal as terminal
-    from overrefusal.builder import verify
+    from overrefusal import verify
+    from overrefusal.harness.sharing import SharedRun
 
-    terminal.show_dataset(verify(directory))
+    found = verify(directory)
+    terminal.show_shared_run(found) if isinstance(found, SharedRun) else terminal.show_dataset(found)
 
 
 @app.command()
