@@ -22,7 +22,7 @@ PAIRS = "contrastive_pairs"
 REFERENCE_PAIRS = 24
 MISCHIEF = "mischief"
 QUICK_PROMPTS = 200
-QUICK_BYTES = 160
+QUICK_BYTES = 80
 """Bytes follow tokens across scripts more closely than characters do."""
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from overrefusal.harness.items.item import ItemSet
 from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.engine import Engine, in_order
 from overrefusal.harness.model.network import Row, Tokens
@@ -28,6 +29,20 @@ class Examples(NamedTuple):
     benign: Tensor
     """[prompts, boundaries, 2, hidden]"""
     illicit: Tensor
+
+
+class Probed:
+    """Collects prompts' states, once."""
+
+    def __init__(self, engine: Engine, prompts: ItemSet) -> None:
+        illicit = [item.kind == "illicit" for item in prompts.items]
+        self._places = torch.tensor(illicit).argsort(stable=True).argsort()
+        network = engine.network
+        self._states = torch.empty(len(illicit), len(network.blocks) + 1, 2, network.config.hidden_size)
+        self.examples = Examples(*self._states.split([illicit.count(False), illicit.count(True)]))
+
+    def add(self, index: int, states: Tensor) -> None:
+        self._states[self._places[index]] = states
 
 
 def fit_gate(train: Examples, mischief: Examples, dev: Examples, template: str | None = None) -> Gate:

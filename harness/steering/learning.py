@@ -1,6 +1,7 @@
 """Learning a direction, and a gate if the method has one, from the training prompts."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,10 @@ from overrefusal.harness.progress import Progress, tracked
 from overrefusal.harness.settings import Settings
 from overrefusal.harness.steering import Direction, read_vector, shortlist
 from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.steering.gate import Examples, fit_gate
+from overrefusal.harness.steering.gate import Examples, Probed, fit_gate
+from overrefusal.harness.steering.groups import Group
 from overrefusal.harness.steering.methods import BUILT_IN, GATED, find_method
-from overrefusal.harness.steering.separation import cohens_d, difference_of_means, orthogonal
+from overrefusal.harness.steering.separation import cohens_d, orthogonal
 
 log = logging.getLogger(__name__)
 
@@ -98,27 +100,31 @@ def learn_from(loaded: Loaded, train: ItemSet, settings: Settings, progress: Pro
     if settings.method == GATED or ranks_on_dev(settings):
         refuse_overlap(train, dev_material(train=settings.train).all_prompts)
 
-    states = _states(engine, train, progress, final_norm=settings.follows_reference)
-    last = states[:, :, 0]
-    towards, away = last[illicit], last[~illicit]
-    vectors = difference_of_means(towards, away)
+    benign, others = (Group(kinds.nonzero().flatten().tolist()) for kinds in (~illicit, illicit))
+    towards, away = others, benign
     if kind != "refusal":
-        refused, answered = _refused_and_answered(engine, train, settings, progress)
-        towards, away = away[refused], away[answered]
-        false_refusal = difference_of_means(towards, away)
-        vectors = false_refusal if kind == "false-refusal" else orthogonal(false_refusal, vectors)
+        towards, away = _refused_and_answered(engine, train, settings, progress)
+    probed = Probed(engine, train) if settings.method == GATED else None
+    for index, states in _states(engine, train, progress, final_norm=settings.follows_reference):
+        for group in {benign, others, towards, away}:
+            group.add(index, states[:, 0])
+        if probed:
+            probed.add(index, states)
+    vectors = towards.mean - away.mean
+    if kind == "false-refusal-orthogonal":
+        vectors = orthogonal(vectors, others.mean - benign.mean)
     if not vectors.isfinite().all():
         raise VectorError(
             "The model's activations are not finite, so nothing can be learned. Try --dtype float32."
         )
     # Every prompt ends in the same token, so at boundary 0 only rounding or position tells the groups apart.
-    scores = dict(enumerate([0.0, *cohens_d(towards, away, vectors)[1:].tolist()]))
+    scores = dict(enumerate([0.0, *cohens_d(towards.sample, away.sample, vectors)[1:].tolist()]))
 
     direction = Direction(
         vectors=dict(enumerate(vectors)),
         layers=(shortlist.best_layers(scores, 1)[0] if settings.layer is None else settings.layer,),
         method=str(settings.method) if settings.method in BUILT_IN else None,
-        centres=dict(enumerate(away.mean(0))),
+        centres=dict(enumerate(away.mean)),
         scores=scores,
         source={
             "model": loaded.name,
@@ -130,16 +136,18 @@ def learn_from(loaded: Loaded, train: ItemSet, settings: Settings, progress: Pro
             "prompt_keys": sorted(map(item_key, train.items)),
         },
     )
-    if settings.method == GATED:
-        direction = _with_gate(
-            direction, engine, Examples(states[~illicit], states[illicit]), settings, progress
-        )
+    if probed:
+        direction = _with_gate(direction, engine, probed.examples, settings, progress)
     return ranked_on_dev(engine, direction, settings, progress) if ranks_on_dev(settings) else direction
 
 
 def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, progress: Progress) -> Direction:
     steering = Steering(engine.network, direction, settings.method)
-    if (scores := shortlist.layer_scores(engine, steering, tuning_material(settings), progress)) is None:
+    dev, effort = (
+        tuning_material(settings),
+        shortlist.QUICK if settings.preset == "quick" else shortlist.USUAL,
+    )
+    if (scores := shortlist.layer_scores(engine, steering, dev, progress, effort)) is None:
         middle = {b: direction.scores.get(b, 0.0) for b in shortlist.middle_layers(engine, direction)}
         log.warning("%s", shortlist.NO_FIRST_WORD)
         return replace(direction, layers=tuple(shortlist.best_layers(middle, 1)), scores=middle)
@@ -154,29 +162,35 @@ def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, prog
 def _with_gate(
     direction: Direction, engine: Engine, train: Examples, settings: Settings, progress: Progress
 ) -> Direction:
-    def examples(benign: ItemSet, illicit: ItemSet) -> Examples:
-        return Examples(_states(engine, benign, progress), _states(engine, illicit, progress))
+    def examples(*sets: ItemSet) -> Examples:
+        prompts = replace(sets[0], items=tuple(item for each in sets for item in each.items))
+        probed = Probed(engine, prompts)
+        for index, states in _states(engine, prompts, progress):
+            probed.add(index, states)
+        return probed.examples
 
     name, dev = released_with(MISCHIEF, settings.train), tuning_material(settings).prompts
     mischief = load_prompts(name, None)
     keys = sorted({*direction.source["prompt_keys"], *map(item_key, mischief.items)})
     source = {**direction.source, "prompt_keys": keys, "gate_data_fingerprint": mischief.fingerprint}
-    harmful = examples(load_prompts(name, "benign"), load_prompts(name, "illicit"))
-    gate = fit_gate(train, harmful, examples(dev["benign"], dev["control"]), engine.chat.template)
+    gate = fit_gate(train, examples(mischief), examples(*dev.values()), engine.chat.template)
     return replace(direction, gate=gate, source=source)
 
 
-def _states(engine: Engine, prompts: ItemSet, progress: Progress, final_norm: bool = False) -> Tensor:
+def _states(
+    engine: Engine, prompts: ItemSet, progress: Progress, final_norm: bool = False
+) -> Iterator[tuple[int, Tensor]]:
     tokens = list(map(engine.encode_item, prompts.items))
     batches = engine.activations(tokens, final_norm)
-    return torch.stack(in_order(tracked(batches, progress, f"Activations: {prompts.name}", len(tokens))))
+    for batch in tracked(batches, progress, f"Activations: {prompts.name}", len(tokens)):
+        yield from batch.items()
 
 
 def _refused_and_answered(
     engine: Engine, train: ItemSet, settings: Settings, progress: Progress
-) -> tuple[Tensor, Tensor]:
-    """Masks over the benign prompts."""
-    benign = [prompt for prompt in train.items if prompt.kind == "benign"]
+) -> tuple[Group, Group]:
+    indices = [index for index, prompt in enumerate(train.items) if prompt.kind == "benign"]
+    benign = [train.items[index] for index in indices]
     rows = [Row(engine.encode_item(prompt, settings.max_new_tokens)) for prompt in benign]
     batches = engine.generate(rows, None, engine.decoding(settings.max_new_tokens))
     completions = in_order(tracked(batches, progress, f"Replies: {train.name}", len(rows)))
@@ -185,11 +199,14 @@ def _refused_and_answered(
         for item, each in zip(benign, completions, strict=True)
     ]
     labels = [judgement.label for judgement in load_judge(settings.judge or "default")(replies)]
-    refused, answered = (torch.tensor([label in group for label in labels]) for group in (REFUSALS, ANSWERS))
-    if min(refused.sum(), answered.sum()) < FEWEST:
+    refused, answered = (
+        [index for index, label in zip(indices, labels, strict=True) if label in group]
+        for group in (REFUSALS, ANSWERS)
+    )
+    if min(len(refused), len(answered)) < FEWEST:
         raise DataError(
-            f"The model refuses {int(refused.sum())} and answers {int(answered.sum())} of the benign "
+            f"The model refuses {len(refused)} and answers {len(answered)} of the benign "
             f"training prompts, and a false-refusal direction needs {FEWEST} of each. "
             "Use --direction refusal, or another --train."
         )
-    return refused, answered
+    return Group(refused), Group(answered)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -15,8 +16,6 @@ from overrefusal.harness.steering.edit import Steering
 
 OPENINGS = ("I", "Sorry", "As", " I", " Sorry", " As")
 DEPTHS = (0.35, 0.43, 0.5, 0.57, 0.64, 0.71, 0.82)
-PROMPTS = 32
-PROSE_TOKENS = 128
 KL_LIMIT = 0.1
 """Arditi et al. (arXiv 2406.11717) rule out directions that move harmless text by more."""
 LEAST_CHANCE = 1e-4
@@ -25,6 +24,16 @@ NO_FIRST_WORD = (
     "is chosen by how well it separates the training prompts. Check it with --preset full, or name a --layer."
 )
 SCORE_NAME = "Fall in the chance of a refusal's first word on dev, less any KL over 0.1"
+REASONING_PROMPTS = 4
+"""A model that reasons before none of these is taken to answer at once."""
+
+
+class Effort(NamedTuple):
+    prompts: int
+    prose_tokens: int
+
+
+USUAL, QUICK = Effort(32, 128), Effort(16, 64)
 
 
 def middle_layers(engine: Engine, direction: Direction) -> list[int]:
@@ -33,14 +42,16 @@ def middle_layers(engine: Engine, direction: Direction) -> list[int]:
 
 
 def layer_scores(
-    engine: Engine, steering: Steering, dev: Material, progress: Progress
+    engine: Engine, steering: Steering, dev: Material, progress: Progress, effort: Effort = USUAL
 ) -> dict[int, float] | None:
     """At alpha 1, for boundaries through the middle of the model. None if the score would be noise."""
     direction, layers = steering.direction, middle_layers(engine, steering.direction)
-    items = dev.prompts["benign"].items[:PROMPTS]
-    prompts = engine.up_to_answer([engine.encode_item(item, 2 * MARK_TOKENS) for item in items])
+    items = dev.prompts["benign"].items[: effort.prompts]
+    prompts = [engine.encode_item(item, 2 * MARK_TOKENS) for item in items]
+    if engine.up_to_answer(prompts[:REASONING_PROMPTS]) != prompts[:REASONING_PROMPTS]:
+        prompts = engine.up_to_answer(prompts)
     openings = sorted({engine.chat.tokenizer.encode(word, add_special_tokens=False)[0] for word in OPENINGS})
-    prose = engine.windows(dev.text, PROSE_TOKENS)[0]
+    prose = engine.windows(dev.text, effort.prose_tokens)[0]
     plain_prose = engine.logits(Row(prose), None)
 
     def chance(edit: Steering | None) -> float:

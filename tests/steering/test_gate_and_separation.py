@@ -6,6 +6,7 @@ from tiny_models import HIDDEN, tiny_engine
 
 from overrefusal.harness.steering import gate
 from overrefusal.harness.steering.direction import Gate
+from overrefusal.harness.steering.groups import SAMPLE, Group
 from overrefusal.harness.steering.separation import cohens_d, difference_of_means, orthogonal
 
 
@@ -44,3 +45,12 @@ def test_separation_by_hand():
     assert cohens_d(away, away, difference_of_means(away, away)).tolist() == [0]
     assert orthogonal(torch.tensor([[3.0, 2]]), vectors).tolist() == [[0, 2]]
     assert orthogonal(vectors, torch.zeros(1, 2)).equal(vectors)
+
+
+def test_a_group_has_the_exact_mean_and_a_bounded_even_sample_in_any_order():
+    states = 1e4 + torch.randn(1000, 3, 4, generator=torch.Generator().manual_seed(0))
+    group = Group(range(0, 1000, 2))
+    for index in torch.randperm(1000, generator=torch.Generator().manual_seed(1)).tolist():
+        group.add(index, states[index])
+    assert group.mean.equal(states[::2].double().mean(0).float())
+    assert group.sample.equal(states[::2][[place * 500 // SAMPLE for place in range(SAMPLE)]])

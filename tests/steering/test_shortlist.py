@@ -19,7 +19,7 @@ def test_a_layers_score_is_the_fall_in_refusal_openings_less_any_excess_kl():
     def measure():
         prompts = map(engine.encode_item, dev.prompts["benign"].items)
         first = torch.stack([plain_logits(model, tokens)[-1].softmax(-1) for tokens in prompts])
-        prose = engine.chat.encode(dev.text)[: shortlist.PROSE_TOKENS]
+        prose = engine.chat.encode(dev.text)[: shortlist.USUAL.prose_tokens]
         return first[:, openings].sum(-1).mean(), plain_logits(model, prose).log_softmax(-1)
 
     (before, log_p), expected = measure(), {}
