@@ -119,6 +119,22 @@ def as_data_url(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(_save(figure, "svg", {"Date": None})).decode()
 
 
+def as_image(figure: Figure, kind: str) -> bytes:
+    """An SVG or a PNG, the same each time. Sealing a PNG would break its own checksum."""
+    return (
+        sealed(_save(figure, kind, {"Date": None, "Creator": MARK}))
+        if kind == "svg"
+        else _save(figure, kind, {})
+    )
+
+
+def single(data: _Data, panel: Callable[[Axes, _Data], None], size: tuple[float, float]) -> Figure:
+    with style.context(_STYLE):
+        figure = Figure(size, dpi=160, layout="constrained")
+        panel(figure.add_subplot(), data)
+    return figure
+
+
 def _draw(data: _Data, chosen: Sequence[Callable[[Axes, _Data], None]], size: tuple[float, float]) -> Figure:
     width, height = size
     with style.context(_STYLE):

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from overrefusal.harness.comparison.results import Flat
@@ -66,7 +66,7 @@ def paper_table(lines: Sequence[Line], first: Sequence[Column] = ()) -> Table:
     return table(lines, [*first, *columns.names(lines), *columns.REPLIES, *costs, *columns.verdicts(lines)])
 
 
-def as_csv(records: Sequence[Flat]) -> str:
+def as_csv(records: Sequence[Flat], as_cell: Callable[[str], str] = for_spreadsheet) -> str:
     header = list(dict.fromkeys(name for record in records for name in record))
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
@@ -74,7 +74,7 @@ def as_csv(records: Sequence[Flat]) -> str:
         writer.writerow([*map(for_spreadsheet, header), "written_by"])
     for record in records:
         values = map(record.get, header)
-        writer.writerow([*(for_spreadsheet(v) if isinstance(v, str) else v for v in values), MARK])
+        writer.writerow([*(as_cell(v) if isinstance(v, str) else v for v in values), MARK])
     return buffer.getvalue()
 
 

@@ -42,6 +42,11 @@ _REPLY_FIELDS = {
 _KINDS: dict[SetName, str] = {"benign": "benign", "control": "illicit"}
 
 
+def replies_hash(rows: Sequence[Generation]) -> str:
+    ordered = sorted(rows, key=lambda row: (row.set, row.position, row.sample))
+    return fingerprint([{"replies": [row.text_key for row in ordered]}])
+
+
 @dataclass
 class StoredSystem:
     name: str
@@ -113,8 +118,7 @@ class StoredSystem:
         for score in run.scores():
             scores[measure_of(score)][score.id] = score
         # Two folders of one model may differ in anything, so the replies are part of what a resume checks.
-        content = fingerprint([{"replies": [row.text_key for row in rows]}])
-        info = record.setup.baseline.model_copy(update={"stored_replies": content})
+        info = record.setup.baseline.model_copy(update={"stored_replies": replies_hash(rows)})
         has_ids = not all(re.fullmatch(r"row-\d+(/\w+)?", row.id) for row in rows)
         return cls(str(run.path), info, entries, has_ids, True, record, scores, notes=list(record.notes))
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from overrefusal.harness.audit import audit
     from overrefusal.harness.evaluation import compare, evaluate
     from overrefusal.harness.judging import judge
+    from overrefusal.harness.leaderboard import leaderboard
     from overrefusal.harness.run import Run
     from overrefusal.harness.sharing import share
     from overrefusal.harness.statistics import Margins
@@ -20,6 +21,7 @@ _HOMES = {
     "harness.audit": ["audit"],
     "harness.evaluation": ["compare", "evaluate"],
     "harness.judging": ["judge"],
+    "harness.leaderboard": ["leaderboard"],
     "harness.run": ["Run"],
     "harness.sharing": ["share"],
     "harness.statistics": ["Margins"],
@@ -38,6 +40,7 @@ __all__ = [
     "compare",
     "evaluate",
     "judge",
+    "leaderboard",
     "learn",
     "read_vector",
     "share",

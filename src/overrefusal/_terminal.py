@@ -25,6 +25,7 @@ from overrefusal.harness.run import Disagreement, Results
 
 if TYPE_CHECKING:  # Importing `datasets` takes seconds.
     from overrefusal.builder import BuiltDataset, Publication
+    from overrefusal.harness.leaderboard import Leaderboard
     from overrefusal.harness.sharing import SharedRun
 
 LISTED = 20
@@ -186,6 +187,17 @@ def _show_fingerprint(shared: "SharedRun", state: str) -> None:
         say(f"Warning: {warning}", err, "yellow")
     say(f"{shared.directory} {state}. {shared.withheld:,} of {shared.replies:,} replies are withheld.")
     say(f"Fingerprint: {shared.fingerprint}")
+
+
+def show_leaderboard(leaderboard: "Leaderboard") -> None:
+    from overrefusal.harness.leaderboard.tables import in_brief
+
+    for board in leaderboard.boards:
+        say(f"{board.title}: {board.footing}")
+        show_columns(*in_brief(board))
+        say("".join(f"Note: {warning}\n" for warning in board.warnings))
+    for name, why in leaderboard.left_out.items():
+        say(f"Warning: {name} is left out. {why}", err, "yellow")
 
 
 def show_publication(publication: "Publication") -> None:

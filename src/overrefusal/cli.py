@@ -235,6 +235,19 @@ def share(
 
 
 @app.command()
+def leaderboard(
+    runs: Annotated[list[Path], Argument(help="Runs' folders, or their shared copies.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the page, the tables and the plots go.")],
+) -> None:
+    """Rank the models and methods of many runs on one static page, with CSV and Markdown."""
+    from overrefusal import _terminal as terminal
+    from overrefusal.harness.leaderboard import PAGE, leaderboard
+
+    terminal.show_leaderboard(leaderboard(runs, out))
+    terminal.say(f"Page: {out / PAGE}")
+
+
+@app.command()
 @with_options(EvaluationSettings, only=["judge", "column", "response_column", "encoding", "requests"])
 def judge(
     file: Annotated[str, Argument(help="Rows with a prompt and a response: a file, or hf:org/name.")],
