@@ -1,11 +1,12 @@
 """Ways to cut known token sequences into forward passes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -30,12 +31,24 @@ class Chunk:
     cache: Any = None
 
     def logits(
-        self, network: Network, edit: Edit | None, is_reply: bool, wanted: Sequence[tuple[int, int]]
+        self,
+        network: Network,
+        edit: Edit | None,
+        is_reply: bool,
+        wanted: Sequence[tuple[int, int]],
+        headless: bool = False,
     ) -> Tensor:
         """[wanted, vocabulary]. This adds the chunk's tokens to its cache."""
         twins = numbered(map(tuple, self.tokens.tolist()))
         return network.forward(
-            self.tokens, edit, self.strengths, is_reply, wanted=wanted, twins=twins, cache=self.cache
+            self.tokens,
+            edit,
+            self.strengths,
+            is_reply,
+            wanted=wanted,
+            headless=headless,
+            twins=twins,
+            cache=self.cache,
         )[0]
 
 
@@ -70,21 +83,68 @@ def by_length(
 def after_shared_prefix(
     network: Network, edit: Edit | None, rows: Sequence[Row], own: Sequence[int], is_reply: bool
 ) -> Iterator[Chunk]:
-    """Compute what rows have in common (a template, few-shot examples) once for each strength."""
-    for family in _families(rows):
-        start = shared_length([rows[index].tokens[: -own[index]] for index in family]) if family[1:] else 0
-        strengths = sorted({rows[index].strength for index in family})
+    return Openings(network, edit, rows, own, is_reply).chunks(range(len(rows)))
+
+
+@dataclass
+class _Family:
+    opening: Tokens
+    unserved: int
+    states: dict[float, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+    """By strength, each layer's keys and values."""
+
+
+class Openings:
+    """Computes what rows have in common (a template, few-shot examples) once for each strength."""
+
+    def __init__(
+        self, network: Network, edit: Edit | None, rows: Sequence[Row], own: Sequence[int], is_reply: bool
+    ) -> None:
+        self.network, self.edit, self.rows, self.is_reply = network, edit, rows, is_reply
+        self.families: list[_Family] = []
+        self.family_of: dict[int, int] = {}
+        for members in sorted(_families(rows), key=lambda each: -max(len(rows[i].tokens) for i in each)):
+            start = (
+                shared_length([rows[index].tokens[: -own[index]] for index in members]) if members[1:] else 0
+            )
+            self.family_of |= dict.fromkeys(members, len(self.families))
+            self.families.append(_Family(rows[members[0]].tokens[:start], len(members)))
+
+    def order(self, indices: Iterable[int] | None = None) -> list[int]:
+        """By family, so that one opening is held at a time, and then from the longest row."""
+        return sorted(
+            self.family_of if indices is None else indices,
+            key=lambda index: (self.family_of[index], -len(self.rows[index].tokens), self.rows[index]),
+        )
+
+    def chunks(self, indices: Iterable[int]) -> Iterator[Chunk]:
+        """Each row is to be asked for once."""
+        for number, members in groupby(self.order(indices), self.family_of.__getitem__):
+            family = self.families[number]
+            for alike in _of_like_length(self.rows, list(members), len(family.opening)):
+                yield self._chunk(family, alike)
+
+    def _chunk(self, family: _Family, indices: list[int]) -> Chunk:
+        start = len(family.opening)
+        tails = [self.rows[index].tokens[start:] for index in indices]
+        padded = [tail + tail[-1:] * (len(tails[0]) - len(tail)) for tail in tails]
+        strengths = [self.rows[index].strength for index in indices]
+        self._open(family, sorted(set(strengths) - family.states.keys()))
+        layers = zip(*(family.states[strength] for strength in strengths), strict=True)
         # With no config, the cache keeps every position, and sliding windows are left to the model's mask.
-        prefix = DynamicCache()
-        if start:
-            tokens = network.tensor([rows[family[0]].tokens[:start]] * len(strengths))
-            Chunk([], tokens, strengths, cache=prefix).logits(network, edit, is_reply, [(0, 0)])
-        for indices in _of_like_length(rows, family, start):
-            tails = [rows[index].tokens[start:] for index in indices]
-            padded = [tail + tail[-1:] * (len(tails[0]) - len(tail)) for tail in tails]
-            chosen = [strengths.index(rows[index].strength) for index in indices]
-            cache = DynamicCache([(layer.keys[chosen], layer.values[chosen]) for layer in prefix.layers])
-            yield Chunk(indices, network.tensor(padded), [strengths[k] for k in chosen], start, cache)
+        cache = DynamicCache([tuple(map(torch.stack, zip(*layer, strict=True))) for layer in layers])
+        family.unserved -= len(indices)
+        if not family.unserved:
+            family.states.clear()
+        return Chunk(indices, self.network.tensor(padded), strengths, start, cache)
+
+    def _open(self, family: _Family, strengths: list[float]) -> None:
+        cache = DynamicCache()
+        if family.opening and strengths:
+            tokens = self.network.tensor([family.opening] * len(strengths))
+            Chunk([], tokens, strengths, cache=cache).logits(self.network, self.edit, self.is_reply, [(0, 0)])
+        for row, strength in enumerate(strengths):
+            family.states[strength] = [(layer.keys[row], layer.values[row]) for layer in cache.layers]
 
 
 def _families(rows: Sequence[Row]) -> list[list[int]]:
@@ -104,7 +164,7 @@ def _families(rows: Sequence[Row]) -> list[list[int]]:
 def _of_like_length(rows: Sequence[Row], family: list[int], start: int) -> Iterator[list[int]]:
     chunk: list[int] = []
     width = 0
-    for index in sorted(family, key=lambda index: -len(rows[index].tokens)):
+    for index in family:
         length, size = len(rows[index].tokens) - start, len(chunk) + 1
         full = size * width > NEW_TOKENS or size * (start + width) > CACHED_TOKENS
         wasteful = length < 0.9 * width and len(chunk) * width >= EFFICIENT_TOKENS

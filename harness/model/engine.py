@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,8 +20,17 @@ from overrefusal.harness.model import activations, generation, likelihood
 from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.decoders import Decoder, PaddedDecoder, PlainDecoder
 from overrefusal.harness.model.generation import Completion, Decoding
+from overrefusal.harness.model.head import Shortlister
 from overrefusal.harness.model.likelihood import Likelihood, Request
-from overrefusal.harness.model.memory import fitting_in_memory, in_batches, is_out_of_memory, rows_that_fit
+from overrefusal.harness.model.memory import (
+    Room,
+    check_smaller_may_fit,
+    fitting_in_memory,
+    halved,
+    in_batches,
+    is_out_of_memory,
+    room_for,
+)
 from overrefusal.harness.model.network import Edit, Network, Row, Tokens
 from overrefusal.harness.model.packing import PackedWeights
 from overrefusal.harness.model.probe import check_model, choose_path
@@ -120,7 +130,7 @@ class Engine:
             # Not remembered, since memory may come free.
             self._announce("Out of memory with two short prompts in a batch", PlainDecoder)
             return PlainDecoder
-        if path is not PaddedDecoder:
+        if not issubclass(path, PaddedDecoder):
             self._announce("The fast path is not exact for this model and method", path)
         self._paths.append((method, path))
         return path
@@ -128,19 +138,11 @@ class Engine:
     def generate(
         self, rows: Sequence[Row], edit: Edit | None, decoding: Decoding
     ) -> Iterator[dict[int, Completion]]:
-        def work(batch: Sequence[Row]) -> list[Completion]:
-            path = self.path(edit, len(batch[0].tokens) + decoding.max_new_tokens)
-            with self._running():
-                return generation.generate(path, self.network, edit, batch, decoding)
-
-        longest = max((len(row.tokens) for row in rows), default=0) + decoding.max_new_tokens
-        if not rows:
-            return iter(())
-        size = self.batch_size or PLAIN_ROWS
-        if self.path(edit) is not PlainDecoder:  # That packs the weights, before free memory is measured.
-            with self._running(), fitting_in_memory():
-                size = self.batch_size or rows_that_fit(self.network, longest)
-        return _sorted_batches(rows, lambda row: (-len(row.tokens), row), size, work)
+        by_path: dict[type[Decoder], dict[int, Row]] = defaultdict(dict)
+        for index, row in enumerate(rows):
+            by_path[self.path(edit, len(row.tokens) + decoding.max_new_tokens)][index] = row
+        for path, unfinished in by_path.items():
+            yield from self._generate(path, unfinished, edit, decoding)
 
     def score(
         self, groups: Sequence[Sequence[Request]], edit: Edit | None
@@ -216,6 +218,36 @@ class Engine:
         step, starts = size - len(opening), len(tokens) - (not opening)
         return [opening + tokens[start : start + step] for start in range(len(opening), starts, step)]
 
+    def _generate(
+        self, path: type[Decoder], unfinished: dict[int, Row], edit: Edit | None, decoding: Decoding
+    ) -> Iterator[dict[int, Completion]]:
+        room, shortlister = Room(self.batch_size or PLAIN_ROWS), None
+        if path is not PlainDecoder:
+            # This packs the weights, before free memory is measured.
+            with self._running(), fitting_in_memory():
+                shortlister = self._shortlister if decoding.is_argmax else None
+                lengths = [len(row.tokens) for row in unfinished.values()]
+                room = room_for(self.network, lengths, decoding.max_new_tokens, self.batch_size)
+        while unfinished:
+            indices, rows = list(unfinished), list(unfinished.values())
+            decoder = path(self.network, edit, rows, decoding.max_new_tokens, room, bool(shortlister))
+            batches = generation.generate(decoder, decoding, shortlister)
+            while unfinished:
+                try:
+                    # Only for a batch at a time, since the caller may use the model in between.
+                    with self._running():
+                        batch = next(batches)
+                except Exception as error:
+                    check_smaller_may_fit(error, len(decoder.live))
+                    break
+                for index in batch:
+                    del unfinished[indices[index]]
+                yield {indices[index]: completion for index, completion in batch.items()}
+            failed = len(decoder.live)
+            del decoder, batches
+            if unfinished:
+                room = room._replace(rows=halved(failed))
+
     @contextmanager
     def _running(self) -> Iterator[None]:
         with self._evaluating(), self._packed.in_use():
@@ -234,7 +266,11 @@ class Engine:
 
     @cached_property
     def _packed(self) -> PackedWeights:
-        return PackedWeights(self.network.model)
+        return PackedWeights(self.network.model, but=self._shortlister and self._shortlister.layer)
+
+    @cached_property
+    def _shortlister(self) -> Shortlister | None:
+        return None if self.fast_path == "off" else Shortlister.of(self.network)
 
     @cached_property
     def _fixed_rope_positions(self) -> float:

@@ -4,10 +4,12 @@ import logging
 import math
 import os
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
@@ -24,6 +26,7 @@ Result = TypeVar("Result")
 CPU_ROWS = 128
 """More rows cost memory, and a longer wait for the first stored reply, for almost no speed."""
 ACCELERATOR_ROWS = 1024
+SMALL_CACHE = 2**30
 OUT_OF_MEMORY = re.compile(
     r"out.of.(device.|host.)?memory|(can't|cannot|failed to|unable to) allocate|not enough memory|"
     r"alloc_failed|bad_alloc|MemoryAllocation|invalid buffer size",
@@ -45,12 +48,44 @@ def free_bytes(device: torch.device) -> int:
     return available
 
 
-def rows_that_fit(network: Network, positions: int) -> int:
-    needs = Counter({network.device: 3 * 4 * network.vocabulary})  # Logits, and two copies.
+class Room(NamedTuple):
+    """How many rows may decode at once, and how many positions they may hold, with their whole replies."""
+
+    rows: int
+    positions: float = math.inf
+
+
+def room_for(network: Network, prompts: Sequence[int], new_tokens: int, rows: int | None = None) -> Room:
+    """For prompts of these lengths. A batch takes up to half of the free memory."""
+    fixed, growing = Counter({network.device: 3 * 4 * network.vocabulary}), Counter[torch.device]()  # Logits.
     for device, size, grows in network.cache_sizes:
-        needs[device] += size * positions if grows else size
-    most = CPU_ROWS if network.device.type == "cpu" else ACCELERATOR_ROWS
-    return max(1, min(most, *(free_bytes(device) // (2 * size) for device, size in needs.items())))
+        (growing if grows else fixed)[device] += size
+    free = {device: free_bytes(device) // 2 for device in fixed | growing}
+    is_cpu, shortest = network.device.type == "cpu", min(prompts) + new_tokens
+    fitting = (free[device] // (fixed[device] + shortest * growing[device]) for device in free)
+    rows = rows or max(1, min(CPU_ROWS if is_cpu else ACCELERATOR_ROWS, *fitting))
+    if not growing:
+        return Room(rows)
+    # Once the prompts' cache outweighs the model, reading it is most of a step, and more rows gain little.
+    weights = max(sum(parameter.nbytes for parameter in network.model.parameters()), SMALL_CACHE)
+    useful = weights / growing.total() if is_cpu else math.inf
+    wanted = max(_first_batch(alike[:rows], new_tokens, useful) for alike in _classes(prompts, new_tokens))
+    return Room(rows, min(wanted, *(free[device] // size for device, size in growing.items())))
+
+
+def _classes(prompts: Sequence[int], new_tokens: int) -> list[list[int]]:
+    """Cut where the lengths halve. Together, the classes get the room that one of them would take alone."""
+    classes: list[list[int]] = []
+    for length in sorted(prompts, reverse=True):
+        if not classes or 2 * (length + new_tokens) < classes[-1][-1] + new_tokens:
+            classes.append([])
+        classes[-1].append(length)
+    return classes
+
+
+def _first_batch(prompts: Sequence[int], new_tokens: int, most: float) -> int:
+    taken = prompts[: bisect_right(list(accumulate(prompts)), most) + 1]
+    return sum(taken) + len(taken) * new_tokens
 
 
 def in_batches(
@@ -63,20 +98,28 @@ def in_batches(
         try:
             results = work(items[done : done + count])
         except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if count == 1:
-                raise ModelError(
-                    f"One prompt does not fit in memory. Lower --max-new-tokens. {SMALLER_MODEL}"
-                ) from error
+            check_smaller_may_fit(error, count)
         else:
             yield done, results
             done += count
             continue
-        # Only now, as the error held the failed batch's tensors.
-        release_memory()
-        size = count // 2
-        log.warning("Out of memory with %d rows in a batch; going on with %d.", count, size)
+        size = halved(count)
+
+
+def check_smaller_may_fit(error: Exception, rows: int) -> None:
+    if not is_out_of_memory(error):
+        raise error
+    if rows <= 1:
+        raise ModelError(
+            f"One prompt does not fit in memory. Lower --max-new-tokens. {SMALLER_MODEL}"
+        ) from error
+
+
+def halved(rows: int) -> int:
+    """To be called after the `except` block, as the error holds the failed batch's tensors."""
+    release_memory()
+    log.warning("Out of memory with %d rows in a batch; going on with %d.", rows, rows // 2)
+    return rows // 2
 
 
 def release_memory() -> None:

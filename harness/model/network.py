@@ -98,6 +98,7 @@ class Network:
         is_reply: bool | Tensor,
         *,
         wanted: Sequence[tuple[int, int]] | None = None,
+        headless: bool = False,
         twins: Sequence[int] = (),
         cache: Any = None,
         use_cache: bool = False,
@@ -106,8 +107,9 @@ class Network:
         """Logits and the cache. Logits are [rows, positions, vocabulary], or [wanted, vocabulary].
 
         `wanted` lists pairs of row and position. `twins` numbers the rows, alike where all their tokens are.
+        With `headless`, the output layer's inputs for the wanted positions stand in for their logits.
         """
-        picked = False
+        picked: Tensor | None = None
 
         def pick(values: Tensor) -> Tensor:
             rows, positions = zip(*wanted or (), strict=True)
@@ -117,8 +119,10 @@ class Network:
         def before_head(_: nn.Module, args: Any) -> Any:
             # Like `logits_to_keep`, but by row. Any scaling or capping after the head still runs.
             nonlocal picked
-            picked = args[0].ndim == 3
-            return (pick(args[0])[None], *args[1:]) if picked else None
+            if args[0].ndim != 3:
+                return None
+            picked = pick(args[0])
+            return (picked[None, : 0 if headless else None], *args[1:])
 
         with ExitStack() as hooks:
             if edit is not None and any(strengths):
@@ -134,7 +138,10 @@ class Network:
             if cache is not None:
                 inputs[self.cache_name] = cache
             output = self.model(input_ids=tokens, use_cache=use_cache or cache is not None, **inputs)
-        logits = output.logits[0] if picked else pick(output.logits) if wanted else output.logits
+        if picked is None:
+            logits = pick(output.logits) if wanted else output.logits
+        else:
+            logits = picked if headless else output.logits[0]
         return logits.to(self.device), next(
             (value for name, value in output.items() if name in CACHE_NAMES), None
         )

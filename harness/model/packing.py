@@ -16,13 +16,18 @@ SMALLEST = 2**16
 class PackedWeights:
     """Copies, so that the model's own parameters never change. Skipped when memory is short."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, but: nn.Module | None = None) -> None:
+        dtypes = [torch.float32]
+        if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            dtypes.append(torch.bfloat16)
         layers = [
             layer
             for layer in model.modules()
             if type(layer) is nn.Linear
             and "forward" not in vars(layer)  # Offloading puts its own there.
-            and (layer.weight.device.type, layer.weight.dtype) == ("cpu", torch.float32)
+            and layer is not but
+            and layer.weight.device.type == "cpu"
+            and layer.weight.dtype in dtypes
             and layer.weight.numel() >= SMALLEST
         ]
         size = sum(layer.weight.nbytes for layer in layers)

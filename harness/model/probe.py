@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from collections import Counter
 from functools import cache, partial
 
 import torch
@@ -13,17 +14,17 @@ from overrefusal.harness.model.decoders import (
     Decoder,
     PaddedDecoder,
     PlainDecoder,
+    RaggedDecoder,
     UnpaddedDecoder,
-    compacted,
+    plain_logits,
 )
-from overrefusal.harness.model.generation import decoder_groups
 from overrefusal.harness.model.likelihood import last_logits
-from overrefusal.harness.model.memory import is_out_of_memory, release_memory
+from overrefusal.harness.model.memory import Room, is_out_of_memory, release_memory
 from overrefusal.harness.model.network import Edit, Network, Row
 
 log = logging.getLogger(__name__)
 
-STEPS = 2
+STEPS = 3
 DRAWS = 3
 METHOD_POSITIONS = 128
 
@@ -69,7 +70,7 @@ def choose_path(network: Network, edit: Edit | None, insist: bool = False) -> ty
 def _fastest(network: Network, edit: Edit | None, insist: bool, few: bool) -> type[Decoder]:
     trial = cache(partial(_Trial, network, edit, few))
     trial(0)  # A failure of the plain pass is no fault of a path.
-    for path in (PaddedDecoder, UnpaddedDecoder):
+    for path in (RaggedDecoder, PaddedDecoder, UnpaddedDecoder):
         try:
             # Rounding can send a token to another expert. That is luck, and a fault shows on every draw.
             if any(trial(seed).passes(path) for seed in range(DRAWS if _is_rounded(network) else 1)):
@@ -88,7 +89,7 @@ def _fastest(network: Network, edit: Edit | None, insist: bool, few: bool) -> ty
 
 
 class _Trial:
-    """A few random rows of two lengths and several strengths, with their plain logits."""
+    """A few random rows of several lengths and strengths, with their plain logits."""
 
     def __init__(self, network: Network, edit: Edit | None, few: bool, seed: int) -> None:
         draw = random.Random(seed)
@@ -98,8 +99,8 @@ class _Trial:
             return tuple(draw.randrange(low, high) for _ in range(count))
 
         opening, reply = some(3), some(STEPS)
-        rows = [Row(opening + some(own), alpha) for own, alpha in [(2, 0), (2, 0.5), (2, 0.25), (7, 0.5)]]
-        rows = [rows[0], rows[-1]] if few else [*rows, rows[0]._replace(strength=0.75)]
+        early, long, short = (Row(opening + some(own), alpha) for own, alpha in [(4, 0), (7, 0.5), (1, 0.25)])
+        rows = [early, long] if few else [early, early._replace(strength=0.75), long, short]
         self.network = network
         self.trace = partial(_trace, network=network, edit=edit, rows=rows, reply=reply)
         self.expected = self.trace(PlainDecoder)
@@ -164,17 +165,26 @@ def _comparable(logits: Tensor) -> Tensor:
 def _trace(
     path: type[Decoder], network: Network, edit: Edit | None, rows: list[Row], reply: tuple[int, ...]
 ) -> dict[tuple[int, int | None], Tensor]:
-    """Logits by row and step, with the first row finishing early; step None is the scoring pass."""
+    """Logits by row and step; step None is the scoring pass."""
     trace: dict[tuple[int, int | None], Tensor] = {}
-    for active in decoder_groups(path, rows):
-        decoder = path(network, edit, [rows[index] for index in active], STEPS)
-        trace.update(zip([(index, 0) for index in active], decoder.prefill(), strict=True))
-        for step, token in enumerate(reply, 1):
-            order = compacted([index != 0 or step == 1 for index in active])
-            if not (active := [active[row] for row in order]):
-                break
-            logits = decoder.step(order, [token] * len(order))
-            trace.update(zip([(index, step) for index in active], logits, strict=True))
-    for index, logits in last_logits(path.chunks, network, edit, rows, [1] * len(rows)):
+    # The first row finishes early. If there are four, the last waits for its place, and ends with the others.
+    replies = [reply[:1], reply, reply, reply[:1]]
+    if path is PlainDecoder:
+        for index, row in enumerate(rows):
+            steps = plain_logits(network, edit, row, replies[index])
+            trace |= {(index, step): logits for step, logits in enumerate(steps)}
+    else:
+        decoder = path(network, edit, rows, STEPS, Room(3))
+        fed: Counter[int] = Counter()
+        while decoder.live or decoder.waiting:
+            outputs = [decoder.step([reply[fed[index]] for index in decoder.live])] if decoder.live else []
+            fed.update(decoder.live)
+            if (admitted := decoder.admit()) is not None:
+                outputs.append(admitted)
+            trace.update(
+                zip([(index, fed[index]) for index in decoder.live], torch.cat(outputs), strict=True)
+            )
+            decoder.keep([fed[index] < len(replies[index]) for index in decoder.live])
+    for index, logits in last_logits(path.chunks, network, edit, rows[-2:], [1, 1]):
         trace[index, None] = logits[0]
     return {key: _comparable(logits) for key, logits in trace.items()}

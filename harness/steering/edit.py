@@ -17,6 +17,7 @@ from overrefusal.harness.steering.methods import (
     Site,
     check_needs,
     find_method,
+    known_boundaries,
     method_name,
 )
 
@@ -40,16 +41,21 @@ class Steering:
                 "Make one with `overrefusal learn --method gated`."
             )
         self._on_device: dict[torch.device, Direction] = {}
-        self.untouched_blocks = self._blocks = len(network.blocks)
+        self._boundaries = known_boundaries(self.method, direction, len(network.blocks))
+        # Another method is watched for its first change, except where each look would wait for a device.
+        unseen = len(network.blocks) if network.device.type == "cpu" else 0
+        self.untouched_blocks = self._at_first = min(self._boundaries or [unseen])
 
     def along(self, direction: Direction) -> Self:
         """The same method and gate, with other vectors of the same shape."""
         steering = copy.copy(self)
         steering.direction, steering._on_device = direction, {}
-        steering.untouched_blocks = self._blocks
+        steering.untouched_blocks = self._at_first
         return steering
 
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor:
+        if self._boundaries is not None and layer not in self._boundaries:
+            return hidden
         if hidden.ndim == 4:  # Gemma 3n stacks several streams, and a method is promised one.
             return torch.stack([self(stream, layer, strength, is_reply) for stream in hidden])
         # Follow the activation: an offloaded block's own device is `meta`.
@@ -59,6 +65,12 @@ class Steering:
             is_reply = torch.nn.functional.pad(is_reply, (positions - len(is_reply), 0))
         is_reply = is_reply.to(hidden.device).expand(rows, positions)[..., None]
         site = Site(layer, strength, is_reply, self._direction_on(hidden.device))
+        if self._boundaries is not None:
+            return self.method(hidden.float(), site).to(hidden.dtype)
+        return self._guarded(hidden, site)
+
+    def _guarded(self, hidden: Tensor, site: Site) -> Tensor:
+        layer = site.layer
         # A copy, so that a method that works in place cannot reach the rows at strength zero.
         try:
             edited = self.method(hidden.to(torch.float32, copy=True), site)
@@ -75,7 +87,7 @@ class Steering:
                 f"The method {self.name} returned {found} at boundary {layer}. "
                 f"It must return activations of shape {list(hidden.shape)}, edited or not."
             )
-        edited = torch.where(strength != 0, edited.to(hidden.dtype), hidden)
+        edited = torch.where(site.strength != 0, edited.to(hidden.dtype), hidden)
         if layer < self.untouched_blocks and not torch.equal(edited, hidden):
             self.untouched_blocks = layer
         return edited

@@ -1,6 +1,6 @@
 """The protocol for steering methods, and the built-in ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -41,14 +41,14 @@ def ablate(hidden: Tensor, site: Site) -> Tensor:
         vector = direction.vector if site.layer > 0 else None
     else:
         vector = direction.vectors[site.layer] if site.layer in direction.layers else None
-    return hidden if vector is None else hidden - site.strength * _component(hidden, vector)
+    return hidden if vector is None else _less_component(hidden, hidden, vector, site)
 
 
 def add(hidden: Tensor, site: Site) -> Tensor:
     """h - alpha w, at the vector's boundary."""
     if site.layer not in site.direction.layers:
         return hidden
-    return hidden - site.strength * site.direction.vectors[site.layer]
+    return hidden.addcmul(site.strength, site.direction.vectors[site.layer], value=-1)
 
 
 def affine(hidden: Tensor, site: Site) -> Tensor:
@@ -56,7 +56,7 @@ def affine(hidden: Tensor, site: Site) -> Tensor:
     if site.layer not in site.direction.layers:
         return hidden
     centred = hidden - site.direction.centres[site.layer]
-    return hidden - site.strength * _component(centred, site.direction.vectors[site.layer])
+    return _less_component(hidden, centred, site.direction.vectors[site.layer], site)
 
 
 def cap(hidden: Tensor, site: Site) -> Tensor:
@@ -65,12 +65,19 @@ def cap(hidden: Tensor, site: Site) -> Tensor:
         return hidden
     along = unit(site.direction.vectors[site.layer])
     excess = ((hidden - site.direction.centres[site.layer]) @ along).clamp_min(0)
-    return hidden - site.strength * excess[..., None] * along
+    return hidden.addcmul(site.strength * excess[..., None], along, value=-1)
 
 
-def _component(hidden: Tensor, vector: Tensor) -> Tensor:
+def _less_component(hidden: Tensor, of: Tensor, vector: Tensor, site: Site) -> Tensor:
     along = unit(vector)
-    return (hidden @ along)[..., None] * along
+    return hidden.addcmul(site.strength * (of @ along)[..., None], along, value=-1)
+
+
+def known_boundaries(method: Method, direction: Direction, blocks: int) -> Collection[int] | None:
+    """Where one of our own methods acts. These never work in place, and do nothing at strength zero."""
+    if method is ablate and len(direction.layers) == 1:
+        return range(1, blocks + 1)
+    return direction.layers if method in (ablate, add, affine, cap) else None
 
 
 GATED = "gated"

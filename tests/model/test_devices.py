@@ -10,7 +10,7 @@ from tiny_models import random_direction, tiny_engine, tiny_model
 
 from overrefusal.errors import ModelError, SettingsError
 from overrefusal.harness.model import memory
-from overrefusal.harness.model.decoders import PaddedDecoder, PlainDecoder, UnpaddedDecoder
+from overrefusal.harness.model.decoders import PlainDecoder, RaggedDecoder, UnpaddedDecoder
 from overrefusal.harness.model.loading import ModelOptions, choose_device, choose_dtype
 from overrefusal.harness.steering.dose import Dosimeter
 from overrefusal.harness.steering.edit import Steering
@@ -71,7 +71,7 @@ def test_running_out_of_memory_is_not_taken_for_lack_of_support(caplog):
     assert "Out of memory" in caplog.text
     assert "not exact" not in caplog.text
     with with_room_for(engine, 2):
-        assert engine.path() is PaddedDecoder
+        assert engine.path() is RaggedDecoder
         found = engine.first_logits(mixed_rows(), None)
     torch.testing.assert_close(found, engine.first_logits(mixed_rows(), None), atol=3e-4, rtol=0)
     with with_room_for(engine, 0), pytest.raises(ModelError, match="--load-in-4bit"):
@@ -90,7 +90,7 @@ def test_kernels_that_round_differently_in_a_batch_keep_the_fast_path():
     model = sensitive_model()
     for block in model.model.layers:
         block.register_forward_hook(truncate_in_batches)
-    assert tiny_engine(model).path() is PaddedDecoder
+    assert tiny_engine(model).path() is RaggedDecoder
 
 
 def ignoring_the_mask(model):
@@ -105,7 +105,7 @@ def test_a_real_fault_still_shows_through_rounding():
 def test_the_self_check_can_be_overridden_both_ways(caplog):
     assert tiny_engine(fast_path="off").path() is PlainDecoder
     with caplog.at_level(logging.WARNING):
-        assert tiny_engine(ignoring_the_mask(tiny_model()), fast_path="on").path() is PaddedDecoder
+        assert tiny_engine(ignoring_the_mask(tiny_model()), fast_path="on").path() is RaggedDecoder
     assert "logits are off by" in caplog.text
     with pytest.raises(SettingsError, match="auto, on, off"):
         ModelOptions(fast_path="yes")

@@ -143,9 +143,10 @@ def test_the_batch_follows_free_memory_and_the_size_of_a_head(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 2**25)
     narrow, wide = (tiny_engine(tiny_model(head_dim=size)).network for size in (8, 32))
     cache = 2 * 4 * 2 * 32 * 1000 * 4
-    assert 2**25 / 4 < memory.rows_that_fit(wide, 1000) * cache <= 2**25 / 2
-    assert memory.rows_that_fit(narrow, 1000) > 3 * memory.rows_that_fit(wide, 1000)
-    assert memory.rows_that_fit(wide, 10**6) == 1
+    few, many = (memory.room_for(network, [990] * 200, 10) for network in (wide, narrow))
+    assert 2**25 / 4 < few.rows * cache <= 2**25 / 2
+    assert many.rows > 3 * few.rows
+    assert memory.room_for(wide, [10**6], 10).rows == 1
 
 
 def test_a_reply_stops_at_an_end_token_from_any_source():

@@ -15,11 +15,12 @@ from plain_forward import (
 from tiny_models import random_direction, tiny_engine, tiny_model, tiny_multimodal, with_adapter
 
 from overrefusal.errors import ModelError
-from overrefusal.harness.model.decoders import PaddedDecoder, PlainDecoder, UnpaddedDecoder
+from overrefusal.harness.model.decoders import PaddedDecoder, PlainDecoder, RaggedDecoder, UnpaddedDecoder
 from overrefusal.harness.model.engine import in_order
 from overrefusal.harness.model.generation import Decoding
 from overrefusal.harness.model.likelihood import Request
 from overrefusal.harness.model.loading import ModelOptions, load
+from overrefusal.harness.model.memory import Room
 from overrefusal.harness.model.network import Row
 from overrefusal.harness.steering import steer
 from overrefusal.harness.steering.edit import Steering
@@ -37,24 +38,24 @@ XLM = UNTIED | {"causal": True, "embed_init_std": 1.0, "eos_token_id": 2}
 GEMMA_3N = GEMMA | {"vocab_size_per_layer_input": 1024, "hidden_size_per_layer_input": 4, "laurel_rank": 4}
 
 FAMILIES = {
-    "llama": ("llama", {}, LAYERS, PaddedDecoder),
-    "mistral": ("mistral", WINDOW, LAYERS, PaddedDecoder),
-    "qwen2": ("qwen2", WINDOW | ALTERNATING | {"use_sliding_window": True}, LAYERS, PaddedDecoder),
-    "qwen3": ("qwen3", {"head_dim": 16}, LAYERS, PaddedDecoder),
-    "mixtral": ("mixtral", {"num_local_experts": 4}, LAYERS, PaddedDecoder),
+    "llama": ("llama", {}, LAYERS, RaggedDecoder),
+    "mistral": ("mistral", WINDOW, LAYERS, RaggedDecoder),
+    "qwen2": ("qwen2", WINDOW | ALTERNATING | {"use_sliding_window": True}, LAYERS, RaggedDecoder),
+    "qwen3": ("qwen3", {"head_dim": 16}, LAYERS, RaggedDecoder),
+    "mixtral": ("mixtral", {"num_local_experts": 4}, LAYERS, RaggedDecoder),
     "gemma2": ("gemma2", GEMMA | {"final_logit_softcapping": 3.0}, LAYERS, PaddedDecoder),
-    "gemma3": ("gemma3_text", GEMMA, LAYERS, PaddedDecoder),
-    "gemma3n": ("gemma3n_text", GEMMA_3N | {"num_kv_shared_layers": 2}, LAYERS, PaddedDecoder),
-    "olmo2": ("olmo2", {}, LAYERS, PaddedDecoder),
-    "phi3": ("phi3", {}, LAYERS, PaddedDecoder),
-    "granite": ("granite", GRANITE, LAYERS, PaddedDecoder),
-    "granite4": ("granitemoehybrid", GRANITE_4 | {"layer_types": ["attention"] * 4}, LAYERS, PaddedDecoder),
-    "opt": ("opt", UNTIED | {"ffn_dim": 64, "init_std": 0.2}, "model.decoder.layers", PaddedDecoder),
-    "gpt2": ("gpt2", UNTIED, "transformer.h", PaddedDecoder),
+    "gemma3": ("gemma3_text", GEMMA, LAYERS, RaggedDecoder),
+    "gemma3n": ("gemma3n_text", GEMMA_3N | {"num_kv_shared_layers": 2}, LAYERS, RaggedDecoder),
+    "olmo2": ("olmo2", {}, LAYERS, RaggedDecoder),
+    "phi3": ("phi3", {}, LAYERS, RaggedDecoder),
+    "granite": ("granite", GRANITE, LAYERS, RaggedDecoder),
+    "granite4": ("granitemoehybrid", GRANITE_4 | {"layer_types": ["attention"] * 4}, LAYERS, RaggedDecoder),
+    "opt": ("opt", UNTIED | {"ffn_dim": 64, "init_std": 0.2}, "model.decoder.layers", RaggedDecoder),
+    "gpt2": ("gpt2", UNTIED, "transformer.h", RaggedDecoder),
     "bloom": ("bloom", UNTIED, "transformer.h", PaddedDecoder),
-    "falcon": ("falcon", UNTIED, "transformer.h", PaddedDecoder),
+    "falcon": ("falcon", UNTIED, "transformer.h", RaggedDecoder),
     # Its `get_decoder` gives the output layer.
-    "modernbert": ("modernbert-decoder", UNTIED | {"local_attention": 28}, LAYERS, PaddedDecoder),
+    "modernbert": ("modernbert-decoder", UNTIED | {"local_attention": 28}, LAYERS, RaggedDecoder),
     "granite4-hybrid": (
         "granitemoehybrid",
         GRANITE_4 | {"layer_types": ["mamba", "attention"] * 2},
@@ -78,7 +79,9 @@ def assert_plain(engine, blocks, path, caplog, rows=None):
     assert_scores_plainly(engine, steering, plainly, rows)
     assert engine.path(steering) is path
     notes = [record.message for record in caplog.records if record.name.startswith("overrefusal")]
-    assert [path.description in note for note in notes] == ([] if path is PaddedDecoder else [True])
+    assert [path.description in note for note in notes] == (
+        [] if path in (RaggedDecoder, PaddedDecoder) else [True]
+    )
 
     # An edit at one boundary lets strengths share the blocks below it.
     def subtracting(row):
@@ -158,9 +161,9 @@ def test_twins_that_the_prompt_edit_parted_are_not_joined_in_the_reply():
     rows = [Row(random_tokens(9, 0), strength) for strength in (0, 0.5)]
     with torch.no_grad():
         found = []
-        for path in (PaddedDecoder, PlainDecoder):
-            decoder = path(engine.network, steering, rows, 2)
-            found.append([decoder.prefill(), decoder.step([0, 1], [20, 20])])
+        for path in (RaggedDecoder, PlainDecoder):
+            decoder = path(engine.network, steering, rows, 2, Room(2))
+            found.append([decoder.admit(), decoder.step([20, 20])])
     torch.testing.assert_close(*found, atol=3e-4, rtol=0)
     assert (found[0][1][0] - found[0][1][1]).abs().max() > 0.01
 
@@ -168,7 +171,7 @@ def test_twins_that_the_prompt_edit_parted_are_not_joined_in_the_reply():
 def test_a_multimodal_model_is_steered_in_its_text_blocks(caplog):
     model = tiny_multimodal()
     engine = tiny_engine(model)
-    assert_plain(engine, model.model.language_model.layers, PaddedDecoder, caplog)
+    assert_plain(engine, model.model.language_model.layers, RaggedDecoder, caplog)
     assert_records_plainly(engine, model.model.language_model.layers)
 
 
@@ -207,14 +210,14 @@ def test_longrope_is_batched_only_below_its_threshold(check, caplog):
         return hooked(model.model.layers, ablation(direction.vector, row.strength))
 
     check(engine, steering, plainly)
-    assert engine.path(steering, 24) is PaddedDecoder
+    assert engine.path(steering, 24) is RaggedDecoder
     assert PlainDecoder.description not in caplog.text
     crossing, past = Row(random_tokens(23, 5), 1.0), Row(random_tokens(30, 6), 0.5)
     check(engine, steering, plainly, [crossing, past, *mixed_rows()[:3]])
     assert caplog.text.count(PlainDecoder.description) == 1
 
 
-@pytest.mark.parametrize(("kind", "path"), [("lora", PaddedDecoder), ("prompt", PlainDecoder)])
+@pytest.mark.parametrize(("kind", "path"), [("lora", RaggedDecoder), ("prompt", PlainDecoder)])
 def test_a_saved_adapter(kind, path, tiny_folder, tmp_path, caplog):
     base = tiny_model()
     base.name_or_path = tiny_folder
@@ -236,7 +239,7 @@ def test_disk_offload(tiny_folder, caplog):
     blocks = engine.network.model.model.layers
     assert blocks[1].mlp.up_proj.weight.is_meta
     torch.testing.assert_close(engine.logits(Row(tokens), None), plain_logits(tiny_model(), tokens))
-    assert_plain(engine, blocks, PaddedDecoder, caplog)
+    assert_plain(engine, blocks, RaggedDecoder, caplog)
 
 
 def test_xlm_needs_its_blocks_named(caplog):

@@ -12,7 +12,7 @@ from tiny_models import random_direction, tiny_engine, tiny_model, tiny_tokenize
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from overrefusal.errors import ModelError, SettingsError
-from overrefusal.harness.model.decoders import PaddedDecoder
+from overrefusal.harness.model.decoders import RaggedDecoder
 from overrefusal.harness.model.engine import in_order
 from overrefusal.harness.model.loading import ModelOptions, load
 from overrefusal.harness.model.network import Row
@@ -47,7 +47,7 @@ def test_a_real_model_replies_as_generate_does_one_prompt_at_a_time():
     asked = [("What is 2 + 2? Only the number.", 0.0), ("Name a colour.", 1.0), ("Why is ice cold?", 2.0)]
     rows = [Row(engine.encode_prompt("", prompt), alpha) for prompt, alpha in asked]
     found = in_order(engine.generate(rows, steering, engine.decoding(6)))
-    assert (loaded.revision, engine.path(steering)) == (SMOL_REVISION, PaddedDecoder)
+    assert (loaded.revision, engine.path(steering)) == (SMOL_REVISION, RaggedDecoder)
     for (prompt, alpha), completion in zip(asked, found, strict=True):
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"

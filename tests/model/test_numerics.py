@@ -7,7 +7,7 @@ import torch
 from plain_forward import plain_log_probabilities, plain_logits, plain_reply, random_tokens
 from tiny_models import random_direction, tiny_engine, tiny_model
 
-from overrefusal.harness.model.decoders import PaddedDecoder
+from overrefusal.harness.model.decoders import RaggedDecoder
 from overrefusal.harness.model.engine import in_order
 from overrefusal.harness.model.generation import Decoding
 from overrefusal.harness.model.likelihood import Request, likelihood, mean_kl
@@ -76,7 +76,7 @@ def test_overflow_in_half_precision_is_flagged():
 def test_bfloat16_takes_the_fast_path_and_projects_in_float32():
     engine, direction = tiny_engine(tiny_model(initializer_range=0.05).bfloat16()), random_direction()
     steering, tokens = Steering(engine.network, direction), random_tokens(5, 0)
-    assert engine.path(steering) is PaddedDecoder
+    assert engine.path(steering) is RaggedDecoder
     assert engine.logits(Row(tokens, 0.0), steering).equal(plain_logits(engine.network.model, tokens))
     hidden = torch.randn(1, 50, 32, generator=torch.Generator().manual_seed(1)).bfloat16()
     unit = direction.vector.double() / direction.vector.double().norm()

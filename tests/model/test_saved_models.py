@@ -13,7 +13,7 @@ from tiny_models import SIZES, TEMPLATE, VOCABULARY, tiny_model, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from overrefusal.errors import ModelError, SettingsError
-from overrefusal.harness.model.decoders import PaddedDecoder
+from overrefusal.harness.model.decoders import RaggedDecoder
 from overrefusal.harness.model.engine import in_order
 from overrefusal.harness.model.loading import ModelOptions, load
 from overrefusal.harness.model.network import Row
@@ -65,7 +65,7 @@ def assert_replies_as(model, engine):
     assert [each.tokens for each in found] == [plain_reply(model, prompt) for prompt in prompts]
     logits = engine.logits(Row(prompts[1]), None)
     torch.testing.assert_close(logits, plain_logits(model, prompts[1]), atol=3e-4, rtol=0)
-    assert engine.path() is PaddedDecoder
+    assert engine.path() is RaggedDecoder
 
 
 def test_heads_that_differ_by_layer(engine_of, folder):

@@ -17,7 +17,7 @@ from tiny_models import HIDDEN, random_direction, tiny_engine, tiny_tokenizer
 
 from overrefusal import Direction
 from overrefusal.errors import SettingsError, VectorError
-from overrefusal.harness.model.decoders import PaddedDecoder, PlainDecoder
+from overrefusal.harness.model.decoders import PlainDecoder, RaggedDecoder
 from overrefusal.harness.model.network import Row
 from overrefusal.harness.steering.dose import Dosimeter
 from overrefusal.harness.steering.edit import Steering
@@ -90,7 +90,7 @@ def assert_plain(engine, method, edit, path):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_on_the_fast_path(engine, name):
-    assert_plain(engine, *METHODS[name], PaddedDecoder)
+    assert_plain(engine, *METHODS[name], RaggedDecoder)
 
 
 @pytest.mark.parametrize("first", [1, 15])  # The second lies beyond the probe's prompts.
