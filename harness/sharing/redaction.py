@@ -29,10 +29,12 @@ _ADDRESS = re.compile(r"""(https?://)(?:[^\s/]*@)?([^\s?#"']*)(?:[?#][^\s"']*)?"
 _OUTSIDE = re.compile(r"[/\\~]|\.\.|[A-Za-z]:[/\\]")
 """How a path begins unless it lies under the working folder."""
 _PART = r"""[^\s/\\"'`<>|,;:()\[\]{}]*[^\s/\\"'`<>|,;:()\[\]{}.]"""
+_FOLDER = rf"(?:\.\.?|{_PART}(?: {_PART}){{0,3}})(?=[/\\])"
 _ANY_PATH = (
-    rf"(?<![\w/\\.<\]~-])(?:(?:file://)?/{_PART}|~[\w.-]*|\.\.|[A-Za-z]:|\\\\{_PART})"
-    rf"(?:[/\\]+(?:\.\.?(?=[/\\])|{_PART}))+"
+    rf"(?<![\w/\\.<\]~-])(?:(?:file://)?/{_FOLDER}|~[\w.-]*|\.\.|[A-Za-z]:|\\\\{_PART})"
+    rf"(?:[/\\]+(?:{_FOLDER}|{_PART}))+"
 )
+_OWN_FUNCTION = r"(?<![\w/\\.-])[\w.-]+(?:[/\\][\w.-]+)+\.py(?=:)"
 _FREE_TEXT = {
     flag(name)
     for name, about in declared(Settings).items()
@@ -53,13 +55,15 @@ class Redactor:
             *(record.setup.method, record.setup.judge.name, str(record.options.get("include_path", ""))),
         ]
         places = [place for name in named if name not in on_the_hub and (place := _place_in(name))]
-        self._taken = {each.model for each in systems} | set(_systems_in(record.command))
+        arms = {planned.arm for planned in record.plan}
+        clashing = arms & {_parts(arm)[-1] for arm in arms if _parts(arm)[1:]}
+        self._taken = {*_systems_in(record.command), *clashing}
         self._names: dict[str, str] = {}
         typed = {spelling for place in places if self._is_private(place) for spelling in _spellings(place)}
         for place in filter(typed.__contains__, places):
             self._name(place)
         known = [rf"(?<![\w/\\.-]){re.escape(each)}(?![\w-]|[./\\]\w)" for each in _longest_first(typed)]
-        self._paths = re.compile("|".join([*known, _ANY_PATH]))
+        self._paths = re.compile("|".join([*known, _ANY_PATH, *[_OWN_FUNCTION] * (not relative_paths)]))
 
         keys = [key for name in _KEY_VARIABLES if len(key := os.getenv(name, "").strip()) >= _SHORTEST_KEY]
         keys = [*map(re.escape, keys), _KEY_SHAPE]
@@ -104,8 +108,9 @@ class Redactor:
         return not (is_inside and (self._keeps_relative or not re.search(r"[/\\]", place)))
 
     def _name(self, path: str) -> str:
-        parts = _parts(os.path.expanduser(path.removeprefix("file://")))  # noqa: PTH111
-        if (place := "/".join(parts)) not in self._names:
+        path = os.path.expanduser(path.removeprefix("file://"))  # noqa: PTH111
+        parts = _parts(path)
+        if (place := "/" * path.startswith("/") + "/".join(parts)) not in self._names:
             is_a_home = parts[-2:-1] in (["home"], ["Users"]) or parts == _parts(str(Path.home()))
             last = "folder" if is_a_home or not parts or parts[-1].startswith(("~", "..")) else parts[-1]
             numbered = (last if number == 1 else f"{number}-{last}" for number in count(1))
