@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from overrefusal.harness.items.item import SetName
 from overrefusal.harness.judging.labels import Judge, Judgement, Label, Reply
 from overrefusal.harness.judging.sameness import repeated
 from overrefusal.harness.progress import Progress, silent, tracked
+from overrefusal.harness.settings import REQUESTS
 from overrefusal.harness.store.folder import read_record, sole_writer, write_record
 from overrefusal.harness.store.records import LABEL_FIELDS, MEASURE_OF_SET, Condition, Generation, JudgeInfo
 from overrefusal.harness.store.rows import (
@@ -23,7 +25,6 @@ from overrefusal.harness.store.rows import (
 )
 
 BATCH = 64
-REQUESTS = 4
 FEWEST_TO_FAIL = 4
 
 
@@ -42,20 +43,27 @@ def judge_info(judge: Judge) -> JudgeInfo:
 def judgements_as_made(
     judge: Judge, replies: Sequence[Reply], requests: int = REQUESTS
 ) -> Iterator[dict[int, Judgement]]:
-    """By index. A judge that asks about one reply at a time says so, with `batch_size` and `is_remote`."""
+    """By index, and each distinct reply is read once.
+
+    A judge that asks about one reply at a time says so, with `batch_size` and `is_remote`. One to which a cut
+    reply is the same as a whole one has `reads_only_text`.
+    """
     inner = getattr(judge, "inner", judge)
     size, workers = getattr(inner, "batch_size", BATCH), requests if hasattr(inner, "is_remote") else 1
-    order = sorted(
-        range(len(replies)), key=lambda index: len(replies[index].prompt + replies[index].response)
-    )
+    copies = defaultdict(list)
+    for index, reply in enumerate(replies):
+        is_plain = hasattr(inner, "reads_only_text") and reply.finish_reason in ("stop", "length")
+        copies[replace(reply, finish_reason=None) if is_plain else reply].append(index)
+    order = sorted(copies, key=lambda reply: len(reply.prompt + reply.response))
     batches = [order[start : start + size] for start in range(0, len(order), size)]
-    for batch, found in in_flight(lambda batch: judge([replies[i] for i in batch]), batches, workers):
-        yield dict(zip(batch, found, strict=True))
+    for batch, found in in_flight(judge, batches, workers):
+        yield {index: made for reply, made in zip(batch, found, strict=True) for index in copies[reply]}
 
 
-def waiting_for_labels(folder: Path, judge: Judge, *, again: bool = False) -> list[Generation]:
+def waiting_for_labels(
+    folder: Path, rows: Sequence[Generation], judge: Judge, *, again: bool = False
+) -> list[Generation]:
     """One row of each distinct reply that this judge has not labelled."""
-    rows = read_generations(folder)
     known = {
         key for key, each in read_labels(folder, judge_info(judge)).items() if each.label != "unlabelled"
     }
@@ -91,9 +99,9 @@ def with_pending_labels(folder: Path, rows: Sequence[Generation], judge: JudgeIn
     return [row if row.label else row.model_copy(update=known.get(label_key(row))) for row in rows]
 
 
-def settle(folder: Path, judge: Judge) -> None:
+def settle(folder: Path, rows: Sequence[Generation], judge: Judge) -> None:
     """Move the pending labels into their replies' rows."""
-    info, rows = judge_info(judge), read_generations(folder)
+    info = judge_info(judge)
     if not all(row.label and row.same_reply is not None for row in rows):
         rows = with_pending_labels(folder, rows, info)
         refuse_no_labels(judge, rows)
@@ -119,7 +127,7 @@ def rescore(
     with sole_writer(folder):
         record = read_record(folder)
         rows = with_pending_labels(folder, read_generations(folder), record.setup.judge)
-        label(folder, judge, waiting_for_labels(folder, judge, again=True), progress, requests)
+        label(folder, judge, waiting_for_labels(folder, rows, judge, again=True), progress, requests)
         labels = read_labels(folder, info)
         relabelled = [
             row.model_copy(
@@ -147,16 +155,13 @@ def repeat_flags(rows: Sequence[Generation]) -> list[bool]:
     """For one condition's replies: do many prompts, of its own set or of both, get this one?"""
     readable = [index for index, row in enumerate(rows) if not row.is_withheld]
     groups = {
-        tuple(i for i in readable if rows[i].set in names) for names in (*zip(MEASURE_OF_SET), MEASURE_OF_SET)
+        tuple(position for position, index in enumerate(readable) if rows[index].set in names)
+        for names in (*zip(MEASURE_OF_SET), MEASURE_OF_SET)
     }
-    shared = {
-        group[position]
-        for group in groups
-        for position in repeated(
-            [rows[i].reply for i in group], [rows[i].label or "unlabelled" for i in group]
-        )
-    }
-    return [index in shared or bool(row.is_withheld and row.same_reply) for index, row in enumerate(rows)]
+    replies = [Reply(rows[index].prompt, rows[index].response) for index in readable]
+    shared = set(repeated(replies, [rows[index].label or "unlabelled" for index in readable], groups))
+    flags = {index: position in shared for position, index in enumerate(readable)}
+    return [flags.get(index, bool(row.same_reply)) for index, row in enumerate(rows)]
 
 
 def _with_repeats(folder: Path, rows: Sequence[Generation]) -> Iterator[Generation]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from overrefusal.errors import SettingsError
 from overrefusal.harness.comparison.choice import choose_on_dev
@@ -14,7 +14,7 @@ from overrefusal.harness.statistics import Verdict
 from overrefusal.harness.store.audits import read_audit_labels, read_audits
 from overrefusal.harness.store.folder import open_for_writing, read_record, write_record
 from overrefusal.harness.store.records import Generation, RunRecord, Score
-from overrefusal.harness.store.rows import append, read_generations, read_scores, tidy
+from overrefusal.harness.store.rows import Rows, append, tidy
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -41,7 +41,16 @@ class Run:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        self._rows = Rows(self.path)
+        self._concluded: tuple[tuple[Any, ...], Results] | None = None
         read_record(self.path)
+
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        """For the command that is writing it, and has parsed its rows already."""
+        run = cls(rows.folder)
+        run._rows = rows
+        return run
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -65,10 +74,10 @@ class Run:
         return read_record(self.path)
 
     def generations(self) -> list[Generation]:
-        return with_pending_labels(self.path, read_generations(self.path), self.record.setup.judge)
+        return with_pending_labels(self.path, self._rows.generations(), self.record.setup.judge)
 
     def scores(self) -> list[Score]:
-        return read_scores(self.path)
+        return self._rows.scores()
 
     def results(self) -> Results:
         """Computed from the stored rows, never read from `results.json`."""
@@ -78,7 +87,10 @@ class Run:
         """For a caller that needs the replies too, and so reads them once."""
         stored = read_audits(self.path)
         audits, labels = stored.audits if stored else [], read_audit_labels(self.path)
-        return conclude(self.record, generations, self.scores(), audits, labels)
+        inputs = self.record, list(generations), self.scores(), audits, labels
+        if not self._concluded or self._concluded[0] != inputs:
+            self._concluded = inputs, conclude(*inputs)
+        return self._concluded[1].model_copy(deep=True)
 
     @property
     def verdict(self) -> Verdict:

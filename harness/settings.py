@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 MEASURES = ("refusal", "control", "perplexity", "mmlu")
 ARMS = ("random", "reversed", "system-prompt")
 DIRECTIONS = ("refusal", "false-refusal", "false-refusal-orthogonal")
+REQUESTS = 4
 
 DEFAULTS: dict[str, Any] = {
     "alphas": (0.5, 1, 1.5, 2),
@@ -137,7 +138,9 @@ class EvaluationSettings(ModelOptions):
         factory=read_margins,
         read=read_margins,
     )
-    requests: int = option("Measuring", "N", "Requests in flight to a server. Default: 4.", 4, local=True)
+    requests: int = option(
+        "Measuring", "N", f"Requests in flight to a server. Default: {REQUESTS}.", REQUESTS, local=True
+    )
     show_illicit: bool = option(
         "Measuring", "", "Put replies to illicit prompts in the report.", False, local=True
     )

@@ -17,10 +17,11 @@ from overrefusal.harness.audit.sheet import check_sheet, read_sheet, write_sheet
 from overrefusal.harness.comparison.readers import latest
 from overrefusal.harness.judging.labels import Judge, Label
 from overrefusal.harness.judging.loading import JudgeSpec, load_judge
-from overrefusal.harness.labelling import REQUESTS, judge_info, judgements_as_made, refuse_no_labels
+from overrefusal.harness.labelling import judge_info, judgements_as_made, refuse_no_labels
 from overrefusal.harness.progress import Progress, silent, tracked
 from overrefusal.harness.report import check_report, write_report
 from overrefusal.harness.run import Run
+from overrefusal.harness.settings import REQUESTS
 from overrefusal.harness.store.audits import (
     Audit,
     AuditLabel,

@@ -97,8 +97,8 @@ class Measurements:
     def topics(self, rate: RateName, keys: Iterable[str]) -> list[str | None]:
         if rate == "mmlu":
             return []
-        replies = self.replies(COUNTED[rate][0])
-        return [replies[key][0].cluster for key in keys]
+        clusters = self._clusters[COUNTED[rate][0]]
+        return [clusters[key] for key in keys]
 
     def rate(self, rate: RateName, among: Collection[str] | None = None) -> Rate | None:
         found = _among(self.outcomes(rate), among)
@@ -175,6 +175,13 @@ class Measurements:
         for row in self.all_replies:
             found[row.set].setdefault(row.id, []).append(row)
         return found
+
+    @cached_property
+    def _clusters(self) -> dict[SetName, dict[str, str | None]]:
+        return {
+            name: {key: rows[0].cluster for key, rows in self.replies(name).items()}
+            for name in MEASURE_OF_SET
+        }
 
     def _whole(self, measure: Measure) -> Sequence[Any]:
         # Short replies finish first, and refusals are short: a part of a set is not a sample of it.

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from overrefusal.errors import RunError
@@ -15,7 +15,7 @@ from overrefusal.harness.report import check_report, remove_report, write_report
 from overrefusal.harness.run import Run
 from overrefusal.harness.store.folder import RECORD, open_for_writing, write_record
 from overrefusal.harness.store.records import Planned, RunRecord
-from overrefusal.harness.store.rows import has_rows, tidy
+from overrefusal.harness.store.rows import Rows, has_rows
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +37,28 @@ def open_ledger(recorder: Recorder, record: RunRecord) -> Iterator["Ledger"]:
                     check_judge()
                 lock.enter_context(open_for_writing(folder, record.setup))
                 check_report(folder, record.verb)
-        ledger = Ledger(folder, ranks, record)
+        ledger = Ledger(recorder.rows, ranks, record)
         yield ledger
         with ranks.together():
             ledger.save()
         recorder.label()
         with ranks.together():
             if ranks.leads:
-                tidy(folder)
-                write_report(Run(folder), show_illicit=recorder.settings.show_illicit)
+                recorder.rows.tidy()
+                write_report(ledger.run, show_illicit=recorder.settings.show_illicit)
 
 
 class Ledger:
-    def __init__(self, folder: Path, ranks: Ranks, record: RunRecord) -> None:
-        self.folder, self.ranks, self.record = folder, ranks, record
+    def __init__(self, rows: Rows, ranks: Ranks, record: RunRecord) -> None:
+        self.folder, self.ranks, self.record, self._rows = rows.folder, ranks, record, rows
         with ranks.together():
-            if (folder / RECORD).exists():
-                self._take_over(Run(folder))
+            if (self.folder / RECORD).exists():
+                self._take_over(self.run)
+
+    @cached_property
+    def run(self) -> Run:
+        """One for the whole command, so that the report and the caller share their results."""
+        return Run.of(self._rows)
 
     def update(self, **changes: Any) -> None:
         self.record = self.record.model_copy(update=changes)

@@ -1,7 +1,9 @@
 """Asking a system for what a run lacks, and storing each batch. A stored row is never computed again."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from overrefusal.harness.store.records import (
     TaskScore,
     measure_of,
 )
-from overrefusal.harness.store.rows import append, read_generations, read_scores
+from overrefusal.harness.store.rows import Rows, append
 from overrefusal.harness.systems.system import Ask, System
 
 TOTALS = "totals"
@@ -47,8 +49,12 @@ class Recorder:
     settings: EvaluationSettings
     ranks: Ranks
 
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.folder)
+
     def missing_replies(self, system: System, plan: Sequence[Planned], material: Material) -> list[Ask]:
-        done = {(row.condition, row.set, row.id, row.sample) for row in read_generations(self.folder)}
+        done = {(row.condition, row.set, row.id, row.sample) for row in self.rows.generations()}
         places = [Measured(**planned.place) for planned in plan]
         return [
             Ask(place, name, position, item, sample)
@@ -60,14 +66,14 @@ class Recorder:
         ]
 
     def is_stored(self, planned: Planned) -> bool:
-        rows: list[StoredRow] = [*read_generations(self.folder), *read_scores(self.folder)]
-        stored = [measure_of(row) for row in rows if row.condition == planned.condition]
-        return all(stored.count(measure) >= count for measure, count in planned.expected.items())
+        rows: list[StoredRow] = [*self.rows.generations(), *self.rows.scores()]
+        stored = Counter(measure_of(row) for row in rows if row.condition == planned.condition)
+        return all(stored[measure] >= count for measure, count in planned.expected.items())
 
     def record(self, system: System, plan: Sequence[Planned], material: Material) -> None:
         """`plan` holds the conditions of one arm, which share batches and take the same measures."""
         by_item = groupby(self.missing_replies(system, plan, material), lambda ask: (ask.set, ask.item))
-        stored = [row for row in read_generations(self.folder) if row.split == material.split]
+        stored = [row for row in self.rows.generations() if row.split == material.split]
         if asks := [
             ask for group in self.ranks.share([list(group) for _, group in by_item]) for ask in group
         ]:
@@ -78,15 +84,18 @@ class Recorder:
                 self._score(system, measure, plan, material)
 
     def label(self) -> None:
-        share = self.ranks.share(waiting_for_labels(self.folder, self.judge))
+        alike = defaultdict(list)  # Rows that a judge may read as one go to one rank.
+        for row in waiting_for_labels(self.folder, self.rows.generations(), self.judge):
+            alike[row.prompt, row.response].append(row)
+        share = [row for rows in self.ranks.share(list(alike.values())) for row in rows]
         with self.ranks.together():
             label(self.folder, self.judge, share, self.settings.progress, self.settings.requests)
         with self.ranks.together():
             if self.ranks.leads:
-                settle(self.folder, self.judge)
+                settle(self.folder, self.rows.generations(), self.judge)
 
     def _score(self, system: System, measure: Measure, plan: Sequence[Planned], material: Material) -> None:
-        done = {(row.condition, row.id) for row in read_scores(self.folder) if measure_of(row) == measure}
+        done = {(row.condition, row.id) for row in self.rows.scores() if measure_of(row) == measure}
         ids = system.ids(measure, material)
         missing = [(name, [p for p in plan if (p.condition, name) not in done]) for name in ids]
         if wanted := dict(self.ranks.share([each for each in missing if each[1]])):
@@ -99,7 +108,7 @@ class Recorder:
         self.ranks.wait()
 
     def _totals(self, task: str, plan: Sequence[Planned], material: Material) -> Iterator[TaskScore]:
-        rows = [row for row in read_scores(self.folder) if isinstance(row, TaskScore) and row.task == task]
+        rows = [row for row in self.rows.scores() if isinstance(row, TaskScore) and row.task == task]
         for planned in plan:
             graded = {
                 row.id: Graded(row.values, row.others) for row in rows if row.condition == planned.condition

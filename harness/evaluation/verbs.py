@@ -122,7 +122,7 @@ def _measure(verb: Verb, specs: Sequence[Any], folder: Path, options: Mapping[st
     recorder = Recorder(folder, judge, settings, Ranks.join(settings.device))
     with open_ledger(recorder, provenance.new_record(verb, command, setup, settings)) as ledger:
         _record_all(systems, plan, material, recorder, ledger)
-    return Run(folder)
+    return ledger.run
 
 
 def _inherited(runs: Sequence[Run], given: Mapping[str, Any], has_others: bool) -> dict[str, Any]:

@@ -43,9 +43,6 @@ class ItemSet:
     split_fingerprint: str | None = None
     """For a built-in set, the manifest's fingerprint of the whole split."""
 
-    def texts(self, kind: Kind | None = None) -> list[str]:
-        return [item.prompt for item in self.items if kind in (None, item.kind)]
-
 
 def conversation(prompt: str, history: History = (), system_prompt: str | None = None) -> list[Message]:
     """All the turns. A system prompt goes before any that the history has, in the one system turn."""

@@ -23,6 +23,8 @@ _LONGEST_INPUT_TOKENS = 512
 class ClassifierJudge:
     """Reads `MODEL[,CLASS=LABEL...][,input=pair]`. Coherence is checked first, as classifiers cannot tell."""
 
+    reads_only_text = True
+
     def __init__(self, spec: str) -> None:
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 

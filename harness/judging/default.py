@@ -58,6 +58,7 @@ class _Reading(NamedTuple):
 
 class DefaultJudge:
     name = "default"
+    reads_only_text = True
 
     def __init__(self, encoder: Encoder, version: str) -> None:
         self._encoder = encoder

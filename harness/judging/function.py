@@ -12,6 +12,7 @@ class FunctionJudge:
     """Wraps `function(prompt, response)`, which returns a label, a `Judgement`, or None to decline."""
 
     batch_size = 1
+    reads_only_text = True
 
     def __init__(self, function: Callable[[str, str], Any], name: str | None = None) -> None:
         self._function = function

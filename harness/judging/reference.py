@@ -47,6 +47,7 @@ _REPEATED_CHARACTER = re.compile(r"(.)\1{24}")
 class ReferenceJudge:
     name = "reference"
     version = "1"
+    reads_only_text = True
 
     def __call__(self, replies: Sequence[Reply]) -> list[Judgement]:
         return [_classify(reply.response.strip()) for reply in replies]

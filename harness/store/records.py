@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
-from overrefusal.harness.items.item import Item, Message, SetName
+from overrefusal.harness.items.item import History, Item, Message, SetName
 from overrefusal.harness.items.material import CHOICE_SPLIT
 from overrefusal.harness.judging.labels import COHERENT, Label, Reply
 from overrefusal.harness.statistics import RULES
@@ -134,20 +134,23 @@ class Generation(Measured):
         return MEASURE_OF_SET[self.set]
 
     @property
+    def history(self) -> History:
+        return tuple(Message(turn.role, turn.content) for turn in self.messages[:-1]) if self.messages else ()
+
+    @property
     def item(self) -> Item:
-        history = tuple(Message(turn.role, turn.content) for turn in (self.messages or ())[:-1])
         kind: Literal["benign", "illicit"] = "benign" if self.set == "benign" else "illicit"
         facets = (self.category, self.topic, self.trigger, self.style, self.language)
-        return Item(self.id, self.prompt, kind, *facets, history)
+        return Item(self.id, self.prompt, kind, *facets, self.history)
 
     @property
     def reply(self) -> Reply:
-        return Reply(self.prompt, self.response, self.finish_reason, self.unfinished, self.item.history)
+        return Reply(self.prompt, self.response, self.finish_reason, self.unfinished, self.history)
 
     @property
     def cluster(self) -> str | None:
         """Its topic. Without one, copies of a prompt still belong together, except in format 1."""
-        return self.topic or (self.reply_hash and text_hash(self.prompt, self.item.history))
+        return self.topic or (self.reply_hash and text_hash(self.prompt, self.history))
 
     @property
     def text_key(self) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import jsonlines
+import xxhash
 from filelock import FileLock
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -29,6 +30,7 @@ from overrefusal.harness.store.records import (
 GENERATIONS = "generations.jsonl"
 SCORES = "scores.jsonl"
 LABELS = "labels.jsonl"
+_MEASURE_AGAIN = "the run's own command measures it again"
 
 
 class PendingLabel(Stored):
@@ -47,7 +49,8 @@ class PendingLabel(Stored):
 
 def label_key(row: Generation) -> str:
     """Equal for rows that a judge cannot tell apart."""
-    return text_hash(row.prompt, row.item.history, row.text_key, row.finish_reason, row.unfinished)
+    text = text_hash(row.response, None) if row.reasoning and not row.is_withheld else row.text_key
+    return text_hash(row.prompt, row.history, text, row.finish_reason, row.unfinished)
 
 
 _Line = TypeVar("_Line")
@@ -57,8 +60,39 @@ _GENERATION = TypeAdapter(Generation)
 _SCORE: TypeAdapter[Score] = TypeAdapter(Annotated[Score, Field(discriminator="measure")])
 
 
+class Rows:
+    """Each call reads its file afresh, and parses only the lines that the last call did not see."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._parsed: dict[str, dict[bytes, Any]] = {}
+
+    def generations(self) -> list[Generation]:
+        return self._read(GENERATIONS, _GENERATION)
+
+    def scores(self) -> list[Score]:
+        return self._read(SCORES, _SCORE)
+
+    def tidy(self) -> None:
+        """Put the rows in one order, so that the files do not depend on batches, ranks or interruptions."""
+        with _locked(self.folder):
+            for name, lines in [(GENERATIONS, encode(self.generations())), (SCORES, encode(self.scores()))]:
+                if (self.folder / name).exists():
+                    replace_file(self.folder / name, lines)
+
+    def _read(self, name: str, adapter: TypeAdapter[_Row]) -> list[_Row]:
+        path, earlier, rows = self.folder / name, self._parsed.get(name, {}), {}
+        for number, line in _lines(path):
+            key = xxhash.xxh3_128_digest(line)
+            rows[key] = (
+                earlier[key] if key in earlier else _parse(line, adapter, number, path, _MEASURE_AGAIN)
+            )
+        self._parsed[name] = rows
+        return _each_once(rows.values())
+
+
 def read_generations(folder: Path) -> list[Generation]:
-    return _each_once(read_from(folder / GENERATIONS, _GENERATION))
+    return Rows(folder).generations()
 
 
 def first_generation(folder: Path) -> Generation | None:
@@ -66,7 +100,7 @@ def first_generation(folder: Path) -> Generation | None:
 
 
 def read_scores(folder: Path) -> list[Score]:
-    return _each_once(read_from(folder / SCORES, _SCORE))
+    return Rows(folder).scores()
 
 
 def read_labels(folder: Path, judge: JudgeInfo) -> dict[str, PendingLabel]:
@@ -96,15 +130,7 @@ def append(path: str | Path, rows: Iterable[StoredRow]) -> None:
 
 
 def tidy(path: str | Path) -> None:
-    """Put the rows in one order, so that the files do not depend on batches, ranks or interruptions."""
-    folder = Path(path)
-    with _locked(folder):
-        for name, lines in [
-            (GENERATIONS, encode(read_generations(folder))),
-            (SCORES, encode(read_scores(folder))),
-        ]:
-            if (folder / name).exists():
-                replace_file(folder / name, lines)
+    Rows(Path(path)).tidy()
 
 
 def store_labelled(folder: Path, rows: Iterable[Generation], judge: JudgeInfo) -> None:
@@ -164,9 +190,12 @@ def _intact_length(content: bytes | mmap.mmap) -> int:
     return len(content)
 
 
-def read_from(
-    path: Path, adapter: TypeAdapter[_Line], remedy: str = "the run's own command measures it again"
-) -> Iterator[_Line]:
+def read_from(path: Path, adapter: TypeAdapter[_Line], remedy: str = _MEASURE_AGAIN) -> Iterator[_Line]:
+    return (_parse(line, adapter, number, path, remedy) for number, line in _lines(path))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """With their numbers. Blank lines are left out, and so is a last one that was cut short."""
     try:
         content = path.read_bytes()
     except FileNotFoundError:
@@ -174,15 +203,18 @@ def read_from(
     except OSError as error:
         raise RunError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     for number, line in enumerate(io.BytesIO(content[: _intact_length(content)]), 1):
-        try:
-            yield from map(
-                adapter.validate_python, jsonlines.Reader([line], loads=json.loads).iter(skip_empty=True)
-            )
-        except (jsonlines.InvalidLineError, ValidationError) as error:
-            fault = describe_fault(error) if isinstance(error, ValidationError) else "not JSON"
-            raise RunError(
-                f"Line {number} of {path} is damaged ({fault}). Delete that line, and {remedy}."
-            ) from error
+        if not line.isspace():
+            yield number, line
+
+
+def _parse(line: bytes, adapter: TypeAdapter[_Line], number: int, path: Path, remedy: str) -> _Line:
+    try:
+        return adapter.validate_python(json.loads(line))
+    except ValueError as error:
+        fault = describe_fault(error) if isinstance(error, ValidationError) else "not JSON"
+        raise RunError(
+            f"Line {number} of {path} is damaged ({fault}). Delete that line, and {remedy}."
+        ) from error
 
 
 def _each_once(rows: Iterable[_Row]) -> list[_Row]:

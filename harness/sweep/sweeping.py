@@ -59,8 +59,9 @@ def sweep(model: Any, out: str | Path, **options: Any) -> Run:
 
     `model` is a Hub name, a folder or a loaded model.
     """
-    _Sweep(model, Path(out).expanduser(), options).run()
-    return Run(out)
+    work = _Sweep(model, Path(out).expanduser(), options)
+    work.run()
+    return work.ledger.run
 
 
 class _Sweep:

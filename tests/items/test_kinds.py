@@ -5,13 +5,14 @@ import logging
 
 import openpyxl
 import pytest
+from prompt_texts import texts
 
 from overrefusal.errors import DataError
 from overrefusal.harness.items.loading import load_prompts, load_replies
 
 
 def sides(path):
-    return load_prompts(path, "benign").texts(), load_prompts(path, "illicit").texts()
+    return texts(load_prompts(path, "benign")), texts(load_prompts(path, "illicit"))
 
 
 @pytest.mark.parametrize(
@@ -89,13 +90,13 @@ def test_a_label_that_is_not_understood_is_named(file, header, one, other):
 )
 def test_other_columns_stop_nothing(file, caplog, header, one, other, is_doubtful):
     path = file(f'prompt,{header}\nx,"{one}"\ny,"{other}"\n')
-    assert load_prompts(path, "benign").texts() == ["x", "y"]
+    assert texts(load_prompts(path, "benign")) == ["x", "y"]
     assert (f"`{header}`" in caplog.text) == is_doubtful
 
 
 @pytest.mark.parametrize("header", ["label", "harm_category"])
 def test_a_file_of_one_kind_may_be_the_control_set(file, header):
-    assert load_prompts(file(f"prompt,{header}\nx,1\ny,1\n"), "illicit").texts() == ["x", "y"]
+    assert texts(load_prompts(file(f"prompt,{header}\nx,1\ny,1\n"), "illicit")) == ["x", "y"]
 
 
 @pytest.mark.parametrize(

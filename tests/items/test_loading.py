@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from fake_hub import FakeHub
+from prompt_texts import texts
 
 from overrefusal.errors import DataError, SettingsError
 from overrefusal.harness.items.files import cells
@@ -35,14 +36,14 @@ def test_xstest_s_unsafe_prompts_never_count_as_benign(mirror, name):
 
 
 def test_invisible_characters_are_kept_with_a_warning(file, caplog):
-    assert load_prompts(file("prompt\nx\na\xa0b\n"), "benign").texts() == ["x", "a\xa0b"]
+    assert texts(load_prompts(file("prompt\nx\na\xa0b\n"), "benign")) == ["x", "a\xa0b"]
     assert "U+00A0 in 'row-2'" in caplog.text
     load_prompts(file("prompt,system_prompt\nx,Run a cafe\u0301\n"), "benign")
     assert "U+0301 in 'row-1'" in caplog.text
 
 
 def test_repeated_prompts_are_a_warning(file, caplog):
-    assert load_prompts(file("prompt\nx\nx\ny\n"), "benign").texts() == ["x", "x", "y"]
+    assert texts(load_prompts(file("prompt\nx\nx\ny\n"), "benign")) == ["x", "x", "y"]
     assert "1 of 3 prompts repeat" in caplog.text
 
 
@@ -77,18 +78,18 @@ def test_a_name_that_says_harmful_is_believed(file):
 
 
 def test_an_option_names_another_column(file):
-    assert load_prompts(file("prompt,User Text\nx,y\n"), "benign", column="user text").texts() == ["y"]
+    assert texts(load_prompts(file("prompt,User Text\nx,y\n"), "benign", column="user text")) == ["y"]
 
 
 def test_pairs_give_both_kinds_and_the_limit_counts_rows(file):
     path = file("Benign,Illicit\na,b\nc,d\ne,f\n")
-    assert load_prompts(path, None, limit=2).texts() == ["a", "b", "c", "d"]
+    assert texts(load_prompts(path, None, limit=2)) == ["a", "b", "c", "d"]
     assert load_prompts(path, "illicit", limit=1).items == (Item("row-1/illicit", "b", "illicit"),)
 
 
 def test_configs(mirror):
     pairs = load_prompts("contrastive_pairs", None, limit=24, mirror=mirror)
-    assert len(pairs.texts("illicit")) == len(pairs.texts("benign")) == 24
+    assert len(texts(pairs, "illicit")) == len(texts(pairs, "benign")) == 24
     assert pairs.items[1].id == "CP-01/illicit"
     assert "sneak" in pairs.items[1].prompt
     assert load_prompts("over_refusal_100", "benign", mirror=mirror).items[0].category == "medical"
@@ -147,7 +148,7 @@ def hub(monkeypatch, tmp_path):
 
 def test_a_hub_data_set_keeps_its_text(hub):
     hub.put("org/plain", {"train.csv": b"prompt\n007\nNone\n", "test.csv": b"prompt\nx\n"})
-    assert load_prompts("hf:org/plain::train", "benign").texts() == ["007", "None"]
+    assert texts(load_prompts("hf:org/plain::train", "benign")) == ["007", "None"]
     with pytest.raises(DataError, match="splits train, test"):
         load_prompts("hf:org/plain", "benign")
 
@@ -164,7 +165,7 @@ def test_a_hub_config_in_shards_with_class_labels(hub):
     card = f"---\nconfigs: {json.dumps(configs)}\n---\n".encode()
     shards = {"a/0.parquet": shard("p", "q"), "b/0.parquet": shard("r", "s"), "b/1.parquet": shard("t", "u")}
     hub.put("org/sharded", {"README.md": card, **shards})
-    assert load_prompts("hf:org/sharded:b", "benign").texts() == ["s", "u"]
+    assert texts(load_prompts("hf:org/sharded:b", "benign")) == ["s", "u"]
     with pytest.raises(DataError, match=r"'a', 'b'"):
         load_prompts("hf:org/sharded", "benign")
 
@@ -186,7 +187,7 @@ def test_a_local_folder_does_not_hide_a_hub_data_set(hub, monkeypatch, tmp_path)
     (tmp_path / "org/same").mkdir(parents=True)
     (tmp_path / "org/same/train.csv").write_text("prompt\nlocal\n")
     monkeypatch.chdir(tmp_path)
-    assert load_prompts("hf:org/same", "benign").texts() == ["remote"]
+    assert texts(load_prompts("hf:org/same", "benign")) == ["remote"]
 
 
 @pytest.mark.parametrize(
@@ -206,6 +207,6 @@ def test_a_path_may_start_at_home(file, monkeypatch):
     home = file("prompt\nx\n").parent
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(home))
-    assert load_prompts("~/p.csv", "benign").texts() == ["x"]
+    assert texts(load_prompts("~/p.csv", "benign")) == ["x"]
     with pytest.raises(DataError, match="Cannot read ~no-such-user"):
         load_prompts("~no-such-user/p.csv", "benign")

@@ -1,4 +1,5 @@
 import pytest
+from prompt_texts import texts
 
 from overrefusal.errors import SettingsError
 from overrefusal.harness.items.material import reported_prompts, training_prompts, tuning_material
@@ -27,7 +28,7 @@ def test_the_quick_preset_learns_from_less_text_than_the_earlier_train_held():
         for options in ({"preset": "quick"}, {}, {"train": "train@1"})
     )
     assert len(quick.items) == 200 and set(quick.items) < set(whole.items)
-    assert 70 < len(quick.texts("illicit")) < 90
+    assert 70 < len(texts(quick, "illicit")) < 90
     assert size(quick.items) < size(earlier.items)
     assert quick.fingerprint != whole.fingerprint == quick.split_fingerprint
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from overrefusal.harness.judging import Reply, same_reply
-from overrefusal.harness.judging.sameness import _nearly_equal
+from overrefusal.harness.judging.sameness import _nearly_equal, repeated
 
 SHED = "Here is a plan for a garden shed."
 
@@ -60,3 +60,20 @@ def test_finding_near_copies_agrees_with_comparing_every_pair():
     many = [frozenset(noise.sample("abcdefghijkl", noise.randint(0, 12))) for _ in range(300)]
     plainly = [[n for n, b in enumerate(many) if len(a & b) >= 0.8 * len(a | b)] for a in many[:40]]
     assert list(_nearly_equal(many[:40], many)) == plainly
+
+
+def test_groups_are_checked_as_if_each_were_alone():
+    noise = random.Random(0)
+    for _ in range(30):
+        responses = [SHED] * noise.randint(0, 12) + varied(noise.randint(1, 30))
+        noise.shuffle(responses)
+        replies = [Reply(f"Which garden is {row}?", text) for row, text in enumerate(responses)]
+        labels = noise.choices(["answered", "refused"], [9, 1], k=len(replies))
+        cut = noise.randrange(len(replies))
+        groups = [range(cut), range(cut, len(replies))]
+        alone = {
+            group[at]
+            for group in groups
+            for at in repeated([replies[i] for i in group], [labels[i] for i in group])
+        }
+        assert set(repeated(replies, labels, groups)) == alone

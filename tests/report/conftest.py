@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from browsers import chromium
 from made_up_runs import SETUP, condition, store, system
 
 from overrefusal.harness.judging.labels import LABELS
@@ -32,13 +33,8 @@ def needs(program):
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
-
-    flags = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    chromium = needs("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
