@@ -27,7 +27,6 @@ class Steering:
         method = method or direction.method or "ablate"
         direction.check_fits(network.config.hidden_size, len(network.blocks))
         check_needs(method, direction)
-        self.direction = direction
         self.name = method_name(method)
         self.method = find_method(method)
         is_gated = method == GATED or getattr(self.method, "gated", False) is True
@@ -40,18 +39,22 @@ class Steering:
                 "This vector's gate was learned on a model of another size. "
                 "Make one with `overrefusal learn --method gated`."
             )
-        self._on_device: dict[torch.device, Direction] = {}
-        self._boundaries = known_boundaries(self.method, direction, len(network.blocks))
+        self._blocks = len(network.blocks)
         # Another method is watched for its first change, except where each look would wait for a device.
-        unseen = len(network.blocks) if network.device.type == "cpu" else 0
-        self.untouched_blocks = self._at_first = min(self._boundaries or [unseen])
+        self._unseen = self._blocks if network.device.type == "cpu" else 0
+        self._use(direction)
 
     def along(self, direction: Direction) -> Self:
         """The same method and gate, with other vectors of the same shape."""
         steering = copy.copy(self)
-        steering.direction, steering._on_device = direction, {}
-        steering.untouched_blocks = self._at_first
+        steering._use(direction)
         return steering
+
+    def _use(self, direction: Direction) -> None:
+        self.direction = direction
+        self._on_device: dict[torch.device, Direction] = {}
+        self._boundaries = known_boundaries(self.method, direction, self._blocks)
+        self.untouched_blocks = min(self._boundaries or [self._unseen])
 
     def __call__(self, hidden: Tensor, layer: int, strength: Tensor, is_reply: Tensor) -> Tensor:
         if self._boundaries is not None and layer not in self._boundaries:
