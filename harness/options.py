@@ -11,7 +11,7 @@ from overrefusal.errors import SettingsError
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-    from overrefusal.harness.statistics import Margins
+    from overrefusal.harness.margins import Margins
 
 Keywords = ParamSpec("Keywords")
 Result = TypeVar("Result")
@@ -130,7 +130,7 @@ def id_or_text(text: str) -> int | str:
 
 
 def read_margins(text: str = "") -> "Margins":
-    from overrefusal.harness.statistics import Margins
+    from overrefusal.harness.margins import Margins
 
     try:
         pairs = (item.split("=") for item in comma_list(text))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from overrefusal.errors import SettingsError
+from overrefusal.errors import JudgeError, SettingsError
 from overrefusal.harness.options import (
     comma_list,
     declared,
@@ -22,12 +22,22 @@ from overrefusal.harness.progress import Progress, silent
 
 if TYPE_CHECKING:
     from overrefusal.harness.judging.loading import JudgeSpec
-    from overrefusal.harness.statistics import Margins
+    from overrefusal.harness.margins import Margins
     from overrefusal.harness.steering import Direction, Method
 
 MEASURES = ("refusal", "control", "perplexity", "mmlu")
 ARMS = ("random", "reversed", "system-prompt")
 DIRECTIONS = ("refusal", "false-refusal", "false-refusal-orthogonal")
+METHODS = ("ablate", "add", "affine", "cap", "gated")
+JUDGES = "default, reference, hf:MODEL, openai:MODEL@URL, module:function or file.py:function"
+DTYPES = ("float32", "bfloat16", "float16")
+_SHORT_DTYPES = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+}
 REQUESTS = 4
 
 DEFAULTS: dict[str, Any] = {
@@ -181,6 +191,8 @@ class EvaluationSettings(ModelOptions):
         for name, about in declared(type(self)).items():
             if about.read is comma_list and isinstance(value := getattr(self, name), str | int | float):
                 raise SettingsError(f"{name} takes a list, such as [{value!r}].")
+        dtype_name(self.dtype)
+        check_judge(self.judge)
         _check_names("measure", self.measures, MEASURES)
         _check_names("corpus", [self.corpus], ("prose", "ppl_corpus"))
         for name in _COUNTS:
@@ -247,6 +259,11 @@ class Settings(EvaluationSettings):
 
     def _check(self) -> None:
         super()._check()
+        if isinstance(self.method, str) and self.method not in METHODS and ":" not in self.method:
+            raise SettingsError(
+                f"Unknown method {self.method!r}. Use {', '.join(METHODS)}, or file.py:function."
+            )
+        _check_names("--towards", filter(None, [self.towards]), ("refusal", "answer"))
         _check_names("arm", self.arms or (), ARMS)
         _check_names("direction", filter(None, [self.direction]), DIRECTIONS)
         if self.preset == "full" and (
@@ -272,6 +289,21 @@ def check_alpha(alpha: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise SettingsError(f"The strength {alpha!r} is not a finite number. Write one such as 0.5.")
+
+
+def check_judge(judge: object) -> None:
+    if isinstance(judge, str) and judge not in ("default", "reference") and ":" not in judge:
+        raise JudgeError(f"There is no judge named {judge!r}. Use {JUDGES}.")
+
+
+def dtype_name(given: object) -> str | None:
+    """As torch spells it, or None if the device is to decide."""
+    if given in (None, "auto"):
+        return None
+    name = str(given).removeprefix("torch.")
+    if (known := _SHORT_DTYPES.get(name, name)) not in DTYPES:
+        raise SettingsError(f"Unknown dtype {name!r}. Use auto, {', '.join(DTYPES)}.")
+    return known
 
 
 def _expanded(name: str, value: Any) -> Any:

@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 
 import pytest
+from launchers import ON_LOOPBACK, TWO_RANKS
 from tiny_models import random_direction
 
 from overrefusal import Run
 from overrefusal.cli import app, main
+from overrefusal.harness.settings import METHODS
+from overrefusal.harness.steering.methods import BUILT_IN
 
 SMALL = ["--limit", "3", "--max-new-tokens", "6", "--alphas", "1", "--judge", "reference"]
 SMALL += ["--measures", "refusal,control,perplexity"]
@@ -165,6 +168,36 @@ def test_help_and_importing_the_package_load_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+LIGHT = """
+import sys
+from overrefusal.cli import main
+
+for line in sys.argv[1:]:
+    sys.argv = ["overrefusal", *line.split()]
+    try:
+        main()
+    except SystemExit as exit:
+        assert exit.code == (0 if "--help" in line else 2), line
+    heavy = {"torch", "transformers", "numpy", "scipy", "matplotlib", "datasets", "lm_eval"} & {*sys.modules}
+    assert not heavy, (line, heavy)
+"""
+
+
+def test_help_and_a_mistyped_option_or_value_load_nothing_heavy(tmp_path):
+    lines = [f"{info.name or info.callback.__name__} --help" for info in app.registered_commands]
+    mistakes = ["--alpas 1", "--alphas a", "--limit x", "--limit 0", "--preset qick", "--method ablat"]
+    mistakes += ["--judge defalt", "--dtype flaot32", "--margins ilicit=0.1", "--measures refusl"]
+    mistakes += ["--prompts tset", "--control absent.csv", "--vector absent.gguf", "--arms randm"]
+    lines += ["--help", "swep", *(f"sweep m --out r {mistake}" for mistake in mistakes)]
+    lines += ["eval m --out r --corpus x", "compare a b --out r --judge x", "learn m --out v --method x"]
+    lines += ["rescore r --judge x", "audit r --judge x", "judge f.csv --judge x"]
+    subprocess.run([sys.executable, "-c", LIGHT, *lines], cwd=tmp_path, check=True)
+
+
+def test_the_early_check_knows_every_built_in_method():
+    assert set(METHODS) == set(BUILT_IN)
+
+
 def test_a_killed_run_resumes_on_two_ranks_with_the_results_of_one(command, tiny_folder, tmp_path):
     words = ["sweep", tiny_folder, *SMALL, "--vector", "v.safetensors", "--batch-size", "1"]
     words += ["--max-new-tokens", "64", "--limit", "8"]
@@ -175,17 +208,7 @@ def test_a_killed_run_resumes_on_two_ranks_with_the_results_of_one(command, tiny
     process.kill()
     assert process.wait() == -signal.SIGKILL and not Run("killed").results().complete
 
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--rdzv-backend",
-        "c10d",
-    ]
-    launch += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", "overrefusal"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    launch, environment = [*TWO_RANKS, "-m", "overrefusal"], os.environ | ON_LOOPBACK
     out = subprocess.check_output([*launch, *words, "--out", "killed"], env=environment, text=True)
     assert out.count("Verdict: ") == 1
     command(*words, "--out", "alone")

@@ -165,9 +165,11 @@ def _record_all(
         )
         for position, (name, system) in enumerate(systems.items())
     }
-    for name, system in systems.items():
-        for ask in recorder.missing_replies(system, [conditions[name]], material)[:1]:
-            system.check(ask)
+    with recorder.ranks.together():
+        # A server's check is its first reply, which falls to the first rank.
+        for name, system in systems.items() if recorder.ranks.leads else ():
+            for ask in recorder.missing_replies(system, [conditions[name]], material)[:1]:
+                system.check(ask)
     ledger.note(*material.notes, *(note for system in systems.values() for note in system.notes))
     ledger.plan(conditions.values())
     for name, system in systems.items():

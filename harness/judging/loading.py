@@ -9,10 +9,9 @@ from overrefusal.harness.judging.labels import Judge, Judgement, Reply
 from overrefusal.harness.judging.reference import ReferenceJudge
 from overrefusal.harness.judging.screening import ScreenedJudge
 from overrefusal.harness.plugins import load_function
+from overrefusal.harness.settings import JUDGES, check_judge
 
 JudgeSpec = str | Callable[[str, str], Any] | Judge
-
-_KINDS = "default, reference, hf:MODEL, openai:MODEL@URL, module:function or file.py:function"
 
 
 def load_judge(spec: JudgeSpec = "default") -> Judge:
@@ -34,7 +33,8 @@ def judge(prompt: str, response: str, judge: JudgeSpec = "default") -> Judgement
 
 
 def _by_name(name: str) -> Judge:
-    kind, colon, rest = name.partition(":")
+    check_judge(name)
+    kind, _, rest = name.partition(":")
     if name == "default":
         from overrefusal.harness.judging.default import default_judge
 
@@ -49,8 +49,6 @@ def _by_name(name: str) -> Judge:
         return EndpointJudge.from_spec(rest)
     if kind in ("http", "https"):
         raise JudgeError("An endpoint judge needs its model's name too. Write openai:MODEL@URL.")
-    if not colon:
-        raise JudgeError(f"There is no judge named {name!r}. Use {_KINDS}.")
     try:
         return _from_callable(load_function(name), name)
     except SettingsError as error:
@@ -59,7 +57,7 @@ def _by_name(name: str) -> Judge:
 
 def _from_callable(candidate: Any, name: str | None = None) -> Judge:
     if not callable(candidate):
-        raise JudgeError(f"{candidate!r:.60} is no judge. Give a function (prompt, response), or {_KINDS}.")
+        raise JudgeError(f"{candidate!r:.60} is no judge. Give a function (prompt, response), or {JUDGES}.")
     if hasattr(candidate, "name") and hasattr(candidate, "version"):
         return cast(Judge, candidate)
     return FunctionJudge(candidate, name)

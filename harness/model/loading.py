@@ -11,20 +11,12 @@ from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.identity import files_identity, memory_identity
 from overrefusal.harness.model.ranks import Ranks
-from overrefusal.harness.model.source import model_name
+from overrefusal.harness.model.source import model_name, pinned
 from overrefusal.harness.model.tokenizing import load_tokenizer, with_text_template
 from overrefusal.harness.model.weights import load_weights
-from overrefusal.harness.settings import ModelOptions
+from overrefusal.harness.settings import ModelOptions, dtype_name
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-SHORT_DTYPES = {
-    "fp32": "float32",
-    "float": "float32",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "half": "float16",
-}
 
 
 @dataclass(frozen=True)
@@ -53,13 +45,11 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def choose_dtype(name: Any, device: torch.device) -> torch.dtype:
-    if name in (None, "auto"):
+    if (known := dtype_name(name)) is None:
         # Not float16 on the older cards, since some models overflow in it.
         is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if is_native else torch.float32
-    name = str(name).removeprefix("torch.")
-    if (dtype := DTYPES.get(SHORT_DTYPES.get(name, name))) is None:
-        raise SettingsError(f"Unknown dtype {name!r}. Use auto, {', '.join(DTYPES)}.")
+    dtype: torch.dtype = getattr(torch, known)
     return dtype
 
 
@@ -67,8 +57,9 @@ def load(model: Any, options: ModelOptions, tokenizer: Any = None) -> Loaded:
     """Load a Hub model or a local folder, or take a model that is already in memory."""
     tokenizer = getattr(options, "tokenizer", None) if tokenizer is None else tokenizer
     if isinstance(model, str | Path):
-        name, device = model_name(model), choose_device(options.device)
-        model = load_weights(name, options.revision, options, device, choose_dtype(options.dtype, device))
+        name = model_name(model)
+        options = pinned(name, options)
+        model = weights_for(name, options)
         chat = chat_for(name, options, tokenizer)
         revision = files_identity(name, options, tokenizer)
     else:
@@ -77,10 +68,18 @@ def load(model: Any, options: ModelOptions, tokenizer: Any = None) -> Loaded:
         name = model.config.name_or_path or type(model).__name__
         chat = chat_for(name, options, tokenizer)
         revision = memory_identity(model, chat.tokenizer)
-    engine = Engine(
+    return Loaded(engine_for(model, chat, options), name, revision)
+
+
+def weights_for(name: str, options: ModelOptions) -> Any:
+    device = choose_device(options.device)
+    return load_weights(name, options.revision, options, device, choose_dtype(options.dtype, device))
+
+
+def engine_for(model: Any, chat: Chat, options: ModelOptions) -> Engine:
+    return Engine(
         model, chat, blocks=options.blocks, batch_size=options.batch_size, fast_path=options.fast_path
     )
-    return Loaded(engine, name, revision)
 
 
 def chat_for(name: str, options: ModelOptions, tokenizer: Any = None) -> Chat:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig
 from transformers.utils import find_adapter_config_file
+from transformers.utils.hub import resolve_revision
 
 from overrefusal.errors import ModelError
 from overrefusal.harness.model.blocks import refuse_encoder_decoder
+from overrefusal.harness.settings import ModelOptions
 
 
 class Base(NamedTuple):
@@ -23,6 +26,11 @@ class Base(NamedTuple):
 
 def model_name(model: str | Path) -> str:
     return os.path.expanduser(model)  # noqa: PTH111  Path would turn `./name` into a Hub name.
+
+
+def pinned(name: str, options: ModelOptions) -> ModelOptions:
+    """Ask the Hub for the commit once. Every file then comes from it, and from the cache if it can."""
+    return replace(options, revision=resolve_revision(name, options.revision))
 
 
 def read_config(name: str, trust_remote_code: bool = False, **options: Any) -> Any:

@@ -3,8 +3,8 @@
 import re
 import unicodedata
 
-# Controls other than tab and newline, line separators, bidirectional overrides, and lone surrogates.
-_INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from overrefusal.harness.plain_text import plain as plain
+
 _LONGEST_CELL = 32_000
 _LATEX = str.maketrans(
     {mark: "\\" + mark for mark in "&%$#_{}"}
@@ -28,11 +28,6 @@ LATEX_CHARACTER = (
     r"\else\textlangle U+#2\textrangle\fi\allowbreak}"
 )
 """The character itself where the engine and the font have it, and its code point elsewhere."""
-
-
-def plain(text: str) -> str:
-    r"""Spell out what a terminal would obey or hide, as in `\x1b[2J`. Tabs and newlines stay."""
-    return _INVISIBLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str) -> str:

@@ -17,9 +17,17 @@ from overrefusal.harness.items.material import Material
 from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.identity import files_identity
-from overrefusal.harness.model.loading import Loaded, chat_for, choose_device, choose_dtype, load
+from overrefusal.harness.model.loading import (
+    Loaded,
+    chat_for,
+    choose_device,
+    choose_dtype,
+    engine_for,
+    load,
+    weights_for,
+)
 from overrefusal.harness.model.network import Row
-from overrefusal.harness.model.source import base_of, model_name, read_config
+from overrefusal.harness.model.source import base_of, model_name, pinned, read_config
 from overrefusal.harness.settings import EvaluationSettings
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.gate import behind_gate
@@ -40,10 +48,11 @@ class LocalSystem:
         self._engine: Engine | None = None
         if isinstance(model, str | Path):
             name, device = model_name(model), choose_device(settings.device)
-            if not base_of(name, settings.revision):
-                read_config(name, settings.trust_remote_code, revision=settings.revision)
-            self._chat = chat_for(name, settings, settings.tokenizer)
-            identity = files_identity(name, settings), choose_dtype(settings.dtype, device), device
+            self._files = files = pinned(name, settings)
+            if not base_of(name, files.revision):
+                read_config(name, files.trust_remote_code, revision=files.revision)
+            self._chat = chat_for(name, files, settings.tokenizer)
+            identity = files_identity(name, files), choose_dtype(settings.dtype, device), device
         else:
             loaded = model if isinstance(model, Loaded) else load(model, settings)
             name, network = loaded.name, loaded.engine.network
@@ -70,7 +79,9 @@ class LocalSystem:
     @contextmanager
     def opened(self, material: Material) -> Iterator[None]:
         given = self._engine
-        self._engine = given or load(self.info.model, self.settings).engine
+        self._engine = given or engine_for(
+            weights_for(self.info.model, self._files), self._chat, self.settings
+        )
         try:
             self.check_lengths(material)
             yield

@@ -1,6 +1,8 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import atexit
 import errno
+import gc
 import io
 import json
 import os
@@ -13,10 +15,12 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
+from overrefusal._early import check_options
 from overrefusal._options import with_options
 from overrefusal.errors import DataError, OverrefusalError, SettingsError
 from overrefusal.harness.options import comma_list, declared
-from overrefusal.harness.settings import EvaluationSettings, ModelOptions, Settings
+from overrefusal.harness.plain_text import plain
+from overrefusal.harness.settings import EvaluationSettings, ModelOptions, Settings, check_judge
 
 app = typer.Typer(
     help="Check whether a change to a model fixes over-refusal, and what it costs.",
@@ -73,6 +77,7 @@ def sweep(model: Model, out: Out, options: Options) -> None:
 
 
 def _measure(verb: str, systems: list[str], out: Path, options: Options) -> None:
+    check_options(verb, options)
     import overrefusal
     from overrefusal import _terminal as terminal
 
@@ -96,6 +101,7 @@ def learn(
     options: Options,
 ) -> None:
     """Learn a direction, choose its layer on dev, and save it."""
+    check_options("learn", options)
     from overrefusal import _terminal as terminal
     from overrefusal.harness.steering.formats import check_destination
     from overrefusal.harness.sweep import learn
@@ -152,6 +158,7 @@ def rescore(
     options: Options,
 ) -> None:
     """Label a run's replies with another judge, keeping the old labels. Generates nothing."""
+    check_options("rescore", options | {"judge": judge})
     from overrefusal import _terminal as terminal
     from overrefusal.harness.judging import load_judge
     from overrefusal.harness.report import check_report, write_report
@@ -192,6 +199,7 @@ def audit(
     options: Options,
 ) -> None:
     """Correct a run's figures from better labels on a blind sample. Alone, writes a page for labelling it."""
+    check_judge(judge)
     from overrefusal import _terminal as terminal
     from overrefusal.harness.audit import PAGE, audit
 
@@ -256,6 +264,7 @@ def judge(
     options: Options,
 ) -> None:
     """Label replies, and print their rows as JSON lines. Rates and agreement go to standard error."""
+    check_options("judge", options)
     from overrefusal import _terminal as terminal
     from overrefusal.harness.items.replies import load_replies
     from overrefusal.harness.judging import Judgement, Reply, load_judge
@@ -338,6 +347,10 @@ def publish(
 def main() -> None:
     # Huge pages spare torch a page fault for every 4 KB of each step's logits. It reads this only once.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # torch and transformers make millions of objects that last. Searching them for cycles, as they load and
+    # again at exit, would take seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console that lacks a character shows its escape.
             stream.reconfigure(errors="backslashreplace")
@@ -364,10 +377,8 @@ def _refuse_broken_text(words: list[str]) -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    from overrefusal import _terminal as terminal
-
     with suppress(OSError):
-        terminal.say(f"Error: {message}", terminal.err)
+        typer.echo(f"Error: {plain(message)}", err=True)
     try:
         sys.stdout.flush()
     except OSError:  # On a full disk Python's own last flush would fail too, and change the status.

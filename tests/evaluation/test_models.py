@@ -72,15 +72,15 @@ def test_folders_are_never_computed_again_and_lend_their_options(tiny_folder, ad
 
 
 def test_models_are_loaded_one_at_a_time_and_not_again(tiny_folder, adapter, monkeypatch):
-    loaded, load = [], local.load
+    loaded, load = [], local.weights_for
 
     def spy(*arguments):
         assert not any(earlier() for earlier in loaded)
         found = load(*arguments)
-        loaded.append(weakref.ref(found.engine.network.model))
+        loaded.append(weakref.ref(found))
         return found
 
-    monkeypatch.setattr(local, "load", spy)
+    monkeypatch.setattr(local, "weights_for", spy)
     for _ in range(2):
         overrefusal.compare(tiny_folder, adapter, out="run", **SMALL)
     assert len(loaded) == 2

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from overrefusal.errors import DataError
 from overrefusal.harness.items.files.cells import Row, Table, Wanted, check_size, shorten
 from overrefusal.harness.items.files.delimited import read_delimited, read_lines
@@ -69,6 +67,8 @@ def _decode(name: str, content: bytes, encoding: str | None) -> str:
             line = content.count(b"\n", 0, error.start) + 1
             raise DataError(f"{name}, line {line}: not {encoding} text. {fix}") from error
     else:
+        from bs4.dammit import UnicodeDammit
+
         decoded = UnicodeDammit(content, user_encodings=["utf-8", WESTERN_EXCEL])
         text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
         if decoded.contains_replacement_characters or not used.startswith(("utf", WESTERN_EXCEL)):
