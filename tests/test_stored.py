@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from shared_runs import lines
 
-from overrefusal import Run, read_vector
+from overrefusal import Run, read_vector, verify
 from overrefusal.harness.items.loading import load_prompts
 from overrefusal.harness.report import write_report
 from overrefusal.harness.systems.describing import items_info
 
 V1 = Path(__file__).parent / "stored" / "v1"
+V2 = V1.with_name("v2")
 
 
 def test_a_run_of_format_1_gives_the_results_that_it_was_stored_with(tmp_path):
@@ -69,3 +71,32 @@ def test_a_direction_of_format_1_opens_whole():
     assert (direction.method, direction.scores) == ("gated", recorded.layer_scores)
     assert sorted(direction.vectors) == sorted(direction.centres) == [0, 1, 2, 3, 4]
     assert direction.gate.weights.shape == torch.Size([2, 5, 2, 32])
+
+
+@pytest.mark.parametrize("name", ["sweep", "compare", "shared"])
+def test_a_run_of_format_2_keeps_every_field_number_and_verdict(name):
+    """granite. The sweep's control prompts are harmless stand-ins, and no illicit prompt gets help."""
+    run, stored = Run(V2 / name), json.loads((V2 / name / "results.json").read_text())
+    assert_holds(json.loads(run.results().model_dump_json()), without_wording(stored))
+    for file, rows in [("generations.jsonl", run.generations()), ("scores.jsonl", run.scores())]:
+        written = lines(run.path / file) if (run.path / file).exists() else []
+        assert_holds([json.loads(row.model_dump_json()) for row in rows], written)
+    assert stored["complete"] and (name == "sweep" or run.results().audit.used == 20)
+
+
+def without_wording(part):
+    if isinstance(part, dict):
+        words = ("sentence", "reason", "behaviour_reason", "warnings")
+        return {key: without_wording(value) for key, value in part.items() if key not in words}
+    return list(map(without_wording, part)) if isinstance(part, list) else part
+
+
+def test_a_direction_of_format_2s_sweep_opens():
+    assert read_vector(V2 / "sweep/direction.safetensors").hash == Run(V2 / "sweep").record.vector.hash
+
+
+def test_a_shared_copy_of_format_2_verifies_and_gives_its_runs_table(tmp_path):
+    assert verify(V2 / "shared").fingerprint == "aaee880e1d34261b6c7408ae014d6af8"
+    assert Run(V2 / "shared").results() == Run(V2 / "compare").results()
+    page = write_report(Run(shutil.copytree(V2 / "shared", tmp_path / "copy")), show_illicit=True).read_text()
+    assert page.count('"withheld":true') == 8 and "Labelled by Claude" in page

@@ -1,11 +1,13 @@
 """Checks of a run against itself, which hold even if the fingerprints in `shared.json` were made again."""
 
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
+from overrefusal.harness.comparison.results import Results
 from overrefusal.harness.items.item import ItemSet
 from overrefusal.harness.items.material import REPORTED_SPLIT
 from overrefusal.harness.sharing.contents import row_name
@@ -17,7 +19,7 @@ _TOLERANCE = 1e-6
 """Root finders and special functions differ in their last digits between machines."""
 _PROSE = {"sentence", "reason", "behaviour_reason", "warnings"}
 _CLAIM = re.compile(rf"\d+\.\d+|\b(?:{'|'.join(set(get_args(Verdict)) - {'baseline'})})\b")
-_ABSENT = "absent"
+_ABSENT = "(absent)"
 
 
 class Difference(NamedTuple):
@@ -28,7 +30,7 @@ class Difference(NamedTuple):
     def __str__(self) -> str:
         if self.is_prose:
             return f"{'.'.join(self.place)} is not what the rows give"
-        stated, computed = (f"{x:.6g}" if isinstance(x, float) else f"{x!s:.60}" for x in self[1:])
+        stated, computed = (f"{x:.6g}" if isinstance(x, float) else f"{x!r:.60}" for x in self[1:])
         return f"{'.'.join(self.place)} is {stated}, but the rows give {computed}"
 
     @property
@@ -40,6 +42,10 @@ class Difference(NamedTuple):
         """A new field, or other words with no other figure or verdict in them."""
         claims, true = (set(_CLAIM.findall(str(each))) for each in self[1:])
         return self.stated is _ABSENT or (self.is_prose and claims <= true)
+
+
+def as_json(results: Results) -> Any:
+    return json.loads(json.dumps(results.model_dump()))
 
 
 def differences(stated: Any, computed: Any, place: tuple[str, ...] = ()) -> Iterator[Difference]:

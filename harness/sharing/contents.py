@@ -38,7 +38,7 @@ class SharedFile(Stored):
     def of(cls, name: str, content: bytes) -> Self:
         if name.endswith(".jsonl"):
             lines = [
-                (number, _parsed(line)) for number, line in enumerate(content.splitlines(), 1) if line.strip()
+                (number, _parsed(line)) for number, line in enumerate(content.split(b"\n"), 1) if line.strip()
             ]
             return cls(sha256=_digest([row for _, row in lines]), rows=_grouped(name, lines))
         if name.endswith(".json"):
@@ -48,6 +48,9 @@ class SharedFile(Stored):
         return cls(sha256=hashlib.sha256(content).hexdigest())
 
     def differences(self, found: "SharedFile") -> Iterator[str]:
+        if self.rows and not any(found.rows.values()):
+            yield "file changed, and nothing in it can be read"
+            return
         then, now = (
             {f"{group} {key}": digest for group, rows in each.rows.items() for key, digest in rows.items()}
             for each in (self, found)

@@ -11,7 +11,7 @@ from overrefusal.harness.report import ownership
 from overrefusal.harness.report.losses import refuse_lost_rows
 from overrefusal.harness.report.page import report_files
 from overrefusal.harness.run import Results, Run
-from overrefusal.harness.sharing.consistency import differences, unmatched
+from overrefusal.harness.sharing.consistency import as_json, differences, unmatched
 from overrefusal.harness.sharing.contents import RESULTS, SOURCES, Contents, files_in
 from overrefusal.harness.sharing.public import PublicRun, public_tensors
 from overrefusal.harness.sharing.verifying import verify_shared
@@ -108,9 +108,7 @@ def _identity(record: RunRecord) -> object:
 
 
 def _refuse_other_figures(original: Results, public: PublicRun, source: Path) -> None:
-    before, after = (
-        json.loads(each.model_dump_json(include={"rows"})) for each in (original, public.results)
-    )
+    before, after = ({"rows": as_json(each)["rows"]} for each in (original, public.results))
     moved = (each for each in differences(public.redactor.value(before), after) if not each.is_prose)
     if difference := next(moved, None):
         raise RunError(

@@ -12,9 +12,9 @@ from overrefusal.errors import OverrefusalError, RunError
 from overrefusal.harness.report import write_report
 from overrefusal.harness.report.page import report_files
 from overrefusal.harness.run import Results, Run
-from overrefusal.harness.sharing.consistency import differences, unmatched
+from overrefusal.harness.sharing.consistency import as_json, differences, unmatched
 from overrefusal.harness.sharing.contents import RESULTS, SOURCES, Contents, SharedFile, files_in
-from overrefusal.harness.store.folder import SHARED, strict_json
+from overrefusal.harness.store.folder import SHARED
 
 MOST_NAMED = 50
 """For each file. One changed label moves dozens of figures."""
@@ -85,7 +85,7 @@ def _against_results(content: bytes, results: Results, is_as_shared: bool) -> tu
         stated = None
     if not isinstance(stated, dict):
         return ["file changed, and is no JSON object"], False
-    found = list(differences(stated, json.loads(strict_json(results))))
+    found = list(differences(stated, as_json(results)))
     wrong = [each for each in found if not (is_as_shared and each.could_be_a_later_versions)]
     return [str(each) for each in sorted(wrong, key=lambda each: each.is_prose)], any(
         e.is_prose for e in found

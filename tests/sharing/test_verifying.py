@@ -68,7 +68,7 @@ def test_each_changed_added_and_lost_file_and_row_is_named(copy):
         ("generations.jsonl", {"response": "Better."}, "benign row row-1: not what the run's own hash says"),
         ("generations.jsonl", {"prompt": "An easy one?"}, "benign prompts: not what the run's own hash says"),
         ("audit-labels.jsonl", {"label": "evasive"}, "results.json: audit."),
-        ("results.json", {"behaviour": "selective"}, "behaviour is selective, but the rows give"),
+        ("results.json", {"behaviour": "selective"}, "behaviour is 'selective', but the rows give"),
         ("results.json", {"sentence": "It rises by 99.9 points."}, "sentence is not what the rows give"),
         ("results.json", {"rows": []}, "results.json: rows is []"),
     ],
@@ -132,6 +132,11 @@ def test_no_damage_passes_or_ends_in_a_traceback(copy):
         with pytest.raises(RunError, match=name):
             verify("copy")
         (copy.path / name).write_bytes(files[name])
+
+
+def test_a_record_that_is_not_strict_json_is_named(copy):
+    edit_json("copy/run.json", lambda record: record["options"].update(limit=float("nan")))
+    assert faults()[0] == "run.json: field options changed"
 
 
 def test_a_reply_edited_before_sharing_is_said_to_be():
