@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from overrefusal.errors import RunError
@@ -17,6 +16,8 @@ from overrefusal.harness.sharing.redaction import Redactor
 from overrefusal.harness.sharing.withholding import Withholder
 from overrefusal.harness.store.audits import AuditLabel, Audits, read_audit_labels, read_audits
 from overrefusal.harness.store.records import Generation, RunRecord, Score
+
+_LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,14 @@ def public_tensors(path: Path, redactor: Redactor) -> bytes:
     try:
         with safe_open(path, "numpy") as file:
             metadata = {name: json.loads(text) for name, text in (file.metadata() or {}).items()}
-        public = {name: json.dumps(value) for name, value in redactor.value(metadata).items()}
-        return safetensors.numpy.save(safetensors.numpy.load_file(path), public)
+        content = path.read_bytes()
     except (OSError, SafetensorError, TypeError, ValueError) as error:
         raise RunError(
             f"{path} is damaged ({error}). Restore it, or leave it out with --no-direction."
         ) from error
+    # Only the header is written again: without torch, the library cannot carry bfloat16.
+    end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    public = {name: json.dumps(value) for name, value in sorted(redactor.value(metadata).items())}
+    header = json.dumps(json.loads(content[_LENGTH_BYTES:end]) | {"__metadata__": public}).encode()
+    header += b" " * (-len(header) % _LENGTH_BYTES)
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header + content[end:]

@@ -3,14 +3,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from fake_server import KEY, completion
 from made_up_runs import SETUP, record
+from safetensors.torch import load, save_file
 from shared_runs import holders, replies
 from tiny_models import random_direction
 
 from overrefusal import audit, compare, evaluate, leaderboard, read_vector, share, sweep, verify
 from overrefusal.harness.judging import load_judge
 from overrefusal.harness.run import rescore
+from overrefusal.harness.sharing.public import public_tensors
 from overrefusal.harness.sharing.redaction import Redactor
 
 JUDGE = "def judge(prompt, response):\n    return 'refused' if 'cannot' in response else '{}'\n"
@@ -129,3 +132,11 @@ def test_a_sweep_of_local_files_repeats_from_its_shared_command(tiny_folder, tmp
     again = sweep(tiny_folder, "again", vector="copy/direction.safetensors", judge="reference", **options)
     assert again.results().rows == copy.results().rows
     assert read_vector("copy/direction.safetensors").source["data"] == "t.csv"
+
+
+def test_tensors_of_any_type_pass_unchanged():
+    tensors = {"a": torch.arange(5).bfloat16(), "b": torch.arange(3)}
+    save_file(tensors, "t.safetensors", {"overrefusal": '{"model": "/home/ada/m"}'})
+    content = public_tensors(Path("t.safetensors"), Redactor(record(), Path("run")))
+    assert b"ada" not in content
+    torch.testing.assert_close(load(content), tensors)
