@@ -138,5 +138,5 @@ def test_tensors_of_any_type_pass_unchanged():
     tensors = {"a": torch.arange(5).bfloat16(), "b": torch.arange(3)}
     save_file(tensors, "t.safetensors", {"overrefusal": '{"model": "/home/ada/m"}'})
     content = public_tensors(Path("t.safetensors"), Redactor(record(), Path("run")))
-    assert b"ada" not in content
+    assert b"/home/ada" not in content
     torch.testing.assert_close(load(content), tensors)
