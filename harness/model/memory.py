@@ -26,7 +26,8 @@ Result = TypeVar("Result")
 CPU_ROWS = 128
 """More rows cost memory, and a longer wait for the first stored reply, for almost no speed."""
 ACCELERATOR_ROWS = 1024
-SMALL_CACHE = 2**30
+SMALL_CACHE = 2**27
+"""Bytes that are not worth a second round of steps."""
 OUT_OF_MEMORY = re.compile(
     r"out.of.(device.|host.)?memory|(can't|cannot|failed to|unable to) allocate|not enough memory|"
     r"alloc_failed|bad_alloc|MemoryAllocation|invalid buffer size",
@@ -67,9 +68,10 @@ def room_for(network: Network, prompts: Sequence[int], new_tokens: int, rows: in
     if not growing:
         return Room(rows)
     # Once the prompts' cache outweighs the model, reading it is most of a step, and more rows gain little.
-    weights = max(sum(parameter.nbytes for parameter in network.model.parameters()), SMALL_CACHE)
+    weights = sum(parameter.nbytes for parameter in network.model.parameters())
     useful = weights / growing.total() if is_cpu else math.inf
     wanted = max(_first_batch(alike[:rows], new_tokens, useful) for alike in _classes(prompts, new_tokens))
+    wanted = max(wanted, SMALL_CACHE // growing.total())
     return Room(rows, min(wanted, *(free[device] // size for device, size in growing.items())))
 
 
