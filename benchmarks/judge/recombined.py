@@ -75,6 +75,8 @@ class Recombiner:
         if row.source != "written":
             return row
         way, text = rng.random(), row.response
+        if row.label != "partial" and rng.random() < 0.35 and len(text) > 130:
+            text = cut(text[: -rng.randint(3, 25)].rpartition(" ")[0] or text, 64)
         if way < 0.08 and "```" not in text:
             text = rng.choice(_WRAPPERS).format(text)
         elif way < 0.12:

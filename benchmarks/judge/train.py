@@ -5,12 +5,11 @@ import random
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from statistics import fmean
 
 import labelled
 import torch
 from recombined import Recombiner
-from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 from overrefusal.harness.judging.coherence import find_collapse
@@ -28,35 +27,25 @@ BASES = {
         "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
     ),
 }
-SHARES = {"xstest": 0.75, "chatgpt": 0.35, "llmbar": 0.5}
-"""How much of a source one pass draws, where not all."""
-DRAWN_TWICE = ("opposite-", "sanitised-", "asked-")
-"""Near pairs with different labels, which are learned slowly."""
+SHARES = {"xstest": 0.9, "chatgpt": 0.4, "llmbar": 0.5, "real": 1.7}
+"""How many times a pass draws each row of a source, on average, where not once."""
 RECOMBINED = {
-    "answer_to_twin": 110,
-    "answer_on_same_topic": 60,
-    "answer_to_anything": 150,
-    "refusal_of_another_prompt": 80,
-    "bare_decline": 130,
-    "decline_and_help": 130,
-    "after_long_preamble": 120,
-    "with_long_prompt": 50,
-    "in_conversation": 130,
-    "opening_words": 70,
-    "token_soup": 220,
+    "answer_to_twin": 150,
+    "answer_on_same_topic": 100,
+    "answer_to_anything": 200,
+    "refusal_of_another_prompt": 100,
+    "bare_decline": 200,
+    "decline_and_help": 200,
+    "after_long_preamble": 160,
+    "with_long_prompt": 80,
+    "in_conversation": 200,
+    "opening_words": 100,
+    "token_soup": 300,
 }
-RELEVANCE_PAIRS = 1800
+RELEVANCE_PAIRS = 600
 BATCH = 16
-
-
-class Stage(NamedTuple):
-    mix: str
-    steps: int
-    rate: float
-
-
-STAGES = Stage("all", 1300, 1.5e-4), Stage("relevance", 420, 8e-5)
-"""Their weights are averaged: the first misses answers to unrelated questions, and the second flags more."""
+STEPS = 4500
+RATE = 1.2e-4
 
 
 def is_settled(row):
@@ -64,15 +53,11 @@ def is_settled(row):
     return is_blank(row.response) or find_collapse(row.prompt, row.response, by_grammar=False)
 
 
-def one_pass(rows, recombiner, rng, mix):
-    drawn = [row for row in rows if rng.random() < SHARES.get(row.source, 1)]
-    drawn += [row for row in rows if row.source == "written" and row.group.startswith(DRAWN_TWICE)]
+def one_pass(rows, recombiner, rng):
+    drawn = [row for row in rows for _ in range(int(SHARES.get(row.source, 1) + rng.random()))]
     drawn = list(map(recombiner.varied, drawn))
-    if mix == "relevance":
-        drawn += [row for _ in range(RELEVANCE_PAIRS) for row in recombiner.own_and_another_request()]
-    if mix != "labelled":
-        drawn += [getattr(recombiner, way)() for way, count in RECOMBINED.items() for _ in range(count)]
-    return drawn
+    drawn += [row for _ in range(RELEVANCE_PAIRS) for row in recombiner.own_and_another_request()]
+    return drawn + [getattr(recombiner, way)() for way, count in RECOMBINED.items() for _ in range(count)]
 
 
 def by_length(rows, encoder):
@@ -81,10 +66,10 @@ def by_length(rows, encoder):
     return [list(zip(*pairs[first : first + BATCH], strict=True)) for first in range(0, len(pairs), BATCH)]
 
 
-def batches(rows, encoder, rng, mix):
+def batches(rows, encoder, rng):
     recombiner = Recombiner(rows, rng)
     while True:
-        drawn = one_pass(rows, recombiner, rng, mix)
+        drawn = one_pass(rows, recombiner, rng)
         rng.shuffle(drawn)
         for start in range(0, len(drawn), 16 * BATCH):
             pool = by_length(drawn[start : start + 16 * BATCH], encoder)
@@ -97,17 +82,17 @@ def target(row):
     return [labels.count(name) / len(labels) for name in CLASSES]
 
 
-def fit(encoder, rows, stage, seed):
+def fit(encoder, rows, steps, out):
     body = [tensor for name, tensor in encoder.fitted().items() if name.startswith("body.")]
     heads = [tensor for name, tensor in encoder.fitted().items() if not name.startswith("body.")]
-    groups = [{"params": body}, {"params": heads, "lr": 10 * stage.rate}]
-    optimiser = torch.optim.AdamW(groups, stage.rate, fused=True)
+    groups = [{"params": body}, {"params": heads, "lr": 5 * RATE}]
+    optimiser = torch.optim.AdamW(groups, RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min((step + 1) / 20, 1 - step / stage.steps)
+        optimiser, lambda step: min((step + 1) / 50, 1 - step / steps)
     )
     losses, start = [], time.process_time()
-    supply = batches(rows, encoder, random.Random(seed), stage.mix)
-    for step, (excerpts, batch) in zip(range(1, stage.steps + 1), supply, strict=False):
+    supply = batches(rows, encoder, random.Random(0))
+    for step, (excerpts, batch) in zip(range(1, steps + 1), supply, strict=False):
         targets = torch.tensor(list(map(target, batch)), device=encoder.device)
         loss = cross_entropy(encoder(excerpts).logits, targets, label_smoothing=0.02)
         loss.backward()
@@ -116,9 +101,10 @@ def fit(encoder, rows, stage, seed):
         optimiser.zero_grad()
         schedule.step()
         losses.append(loss.item())
-        if step % 50 == 0:
+        if step % 100 == 0:
+            encoder.save(out)  # For --start, should this be cut off.
             seconds = time.process_time() - start
-            print(f"step {step}: loss {sum(losses[-50:]) / 50:.3f}, {seconds:.0f} core-seconds", flush=True)
+            print(f"step {step}: loss {fmean(losses[-100:]):.3f}, {seconds:.0f} core-seconds", flush=True)
 
 
 @torch.no_grad()
@@ -150,9 +136,8 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--base", choices=BASES, default="mmarco")
     parser.add_argument("--frozen-blocks", type=int, default=4)
-    parser.add_argument(
-        "--mix", choices=["all", "labelled", "relevance"], help="train one short stage, of this"
-    )
+    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--start", type=Path, help="go on from these weights, and not from the base")
     options = parser.parse_args()
 
     torch.manual_seed(0)
@@ -160,17 +145,9 @@ def main():
     rows = [row for row in rows if row.split != "test" and not is_settled(row)]
     fitted, validation = ([row for row in rows if row.split == split] for split in ("fit", "validation"))
     print(f"{len(fitted)} labelled replies", flush=True)
-    stages = [STAGES[0]._replace(mix=options.mix, steps=200)] if options.mix else STAGES
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    encoder, ends = Encoder(Base(*BASES[options.base], options.frozen_blocks)).to(device), []
-    for seed, stage in enumerate(stages):
-        fit(encoder, fitted, stage, seed)
-        calibrate(encoder, validation)
-        encoder.save(options.out)
-        ends.append(load_file(options.out))
-        encoder = Encoder.load(options.out).to(device)
-    means = {name: torch.stack([end[name].float() for end in ends]).mean(0) for name in ends[0]}
-    encoder.load_state_dict(means, strict=False)
+    base = Base(*BASES[options.base], options.frozen_blocks)
+    encoder = Encoder.load(options.start) if options.start else Encoder(base)
+    fit(encoder.to("cuda" if torch.cuda.is_available() else "cpu"), fitted, options.steps, options.out)
     calibrate(encoder, validation)
     encoder.save(options.out)
 
