@@ -21,6 +21,7 @@ from overrefusal.harness.model.chat import Chat
 from overrefusal.harness.model.decoders import Decoder, PaddedDecoder, PlainDecoder
 from overrefusal.harness.model.generation import Completion, Decoding
 from overrefusal.harness.model.head import Shortlister
+from overrefusal.harness.model.kernels import FastLinears
 from overrefusal.harness.model.likelihood import Likelihood, Request
 from overrefusal.harness.model.memory import (
     Room,
@@ -32,7 +33,6 @@ from overrefusal.harness.model.memory import (
     room_for,
 )
 from overrefusal.harness.model.network import Edit, Network, Row, Tokens
-from overrefusal.harness.model.packing import PackedWeights
 from overrefusal.harness.model.probe import check_model, choose_path
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Engine:
         self.context: int | None = next(filter(None, limits), None)
         self._paths: list[tuple[object, type[Decoder]]] = []
         self._announced: set[str] = set()
-        # Before any weights are packed, since RWKV rescales its own in its first pass.
+        # Before any weights are copied, since RWKV rescales its own in its first pass.
         with self._evaluating(), fitting_in_memory():
             check_model(self.network)
 
@@ -223,8 +223,7 @@ class Engine:
     ) -> Iterator[dict[int, Completion]]:
         room, shortlister = Room(self.batch_size or PLAIN_ROWS), None
         if path is not PlainDecoder:
-            # This packs the weights, before free memory is measured.
-            with self._running(), fitting_in_memory():
+            with self._evaluating(), fitting_in_memory():
                 shortlister = self._shortlister if decoding.is_argmax else None
                 lengths = [len(row.tokens) for row in unfinished.values()]
                 room = room_for(self.network, lengths, decoding.max_new_tokens, self.batch_size)
@@ -250,7 +249,7 @@ class Engine:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with self._evaluating(), self._packed.in_use():
+        with self._evaluating(), self._linears.in_use():
             yield
 
     @contextmanager
@@ -265,12 +264,12 @@ class Engine:
                 module.training = True
 
     @cached_property
-    def _packed(self) -> PackedWeights:
-        return PackedWeights(self.network.model, but=self._shortlister and self._shortlister.layer)
+    def _linears(self) -> FastLinears:
+        return FastLinears(self.network.model)
 
     @cached_property
     def _shortlister(self) -> Shortlister | None:
-        return None if self.fast_path == "off" else Shortlister.of(self.network)
+        return Shortlister.of(self.network)
 
     @cached_property
     def _fixed_rope_positions(self) -> float:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CPU_ROWS = 128
+CPU_ROWS = 256
 """More rows cost memory, and a longer wait for the first stored reply, for almost no speed."""
 ACCELERATOR_ROWS = 1024
 SMALL_CACHE = 2**27

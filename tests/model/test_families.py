@@ -176,8 +176,8 @@ def test_a_multimodal_model_is_steered_in_its_text_blocks(caplog):
 
 
 @pytest.mark.parametrize("family", ["llama", "rwkv"])
-def test_packed_weights_equal_plain_ones(family, caplog):
-    # RWKV rescales its weights in its first pass, and a copy made before that would be stale.
+def test_fast_linear_layers_equal_plain_ones(family, caplog):
+    # RWKV rescales its weights in its first pass.
     model = tiny_model(
         family,
         hidden_size=256,
@@ -193,7 +193,7 @@ def test_packed_weights_equal_plain_ones(family, caplog):
             torch.nn.init.normal_(parameter, std=0.03)
     engine = tiny_engine(model)
     engine.path()
-    assert engine._packed.weights or not torch.backends.mkldnn.is_available()
+    assert engine._linears.weights or not torch.backends.mkldnn.is_available()
     _, _, blocks, path = FAMILIES[family]
     assert_plain(engine, model.get_submodule(blocks), path, caplog)
     assert not any("forward" in vars(module) for module in model.modules())

@@ -1,4 +1,4 @@
-"""Weights laid out for the CPU's matrix kernels, which is much faster at the sizes that decoding uses."""
+"""Linear layers through oneDNN, which on a CPU beats torch's default at the sizes that decoding uses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,29 +13,28 @@ SMALLEST = 2**16
 """Below this many weights a call costs more than it saves."""
 
 
-class PackedWeights:
-    """Copies, so that the model's own parameters never change. Skipped when memory is short."""
+class FastLinears:
+    """The model's own parameters never change."""
 
-    def __init__(self, model: nn.Module, but: nn.Module | None = None) -> None:
-        dtypes = [torch.float32]
-        if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            dtypes.append(torch.bfloat16)
+    def __init__(self, model: nn.Module) -> None:
         layers = [
             layer
             for layer in model.modules()
-            if type(layer) is nn.Linear
+            if torch.backends.mkldnn.is_available()
+            and type(layer) is nn.Linear
             and "forward" not in vars(layer)  # Offloading puts its own there.
-            and layer is not but
             and layer.weight.device.type == "cpu"
-            and layer.weight.dtype in dtypes
             and layer.weight.numel() >= SMALLEST
         ]
-        size = sum(layer.weight.nbytes for layer in layers)
-        if not torch.backends.mkldnn.is_available() or 2 * size > free_bytes(torch.device("cpu")):
-            layers = []
-        self.weights = {
-            layer: torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 128) for layer in layers
+        self.weights: dict[nn.Linear, Tensor] = {
+            layer: layer.weight for layer in layers if layer.weight.dtype == torch.float32
         }
+        # The bfloat16 kernels need another layout, and would make it again at every call.
+        halves = [layer for layer in layers if layer.weight.dtype == torch.bfloat16]
+        has_room = 2 * sum(layer.weight.nbytes for layer in halves) <= free_bytes(torch.device("cpu"))
+        if halves and has_room and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            for layer in halves:
+                self.weights[layer] = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 128)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
