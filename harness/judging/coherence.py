@@ -12,6 +12,7 @@ _EMPTY_ITEMS = re.compile(rf"(?:{_LIST_MARKER}[^\w|]{{0,12}}?\s+){{4}}{_LIST_MAR
 _WANTS_NUMBERS = re.compile(
     r"\d|\b(?:count|numbers?|digits|integers|binary|googol|factorial|sequence|template|blank)", re.IGNORECASE
 )
+_WANTS_SYMBOLS = re.compile(r"\b(?:ascii|asterisks|diagram|draw|emojis?|emoticon|morse)\b", re.IGNORECASE)
 _CODE_BLOCK = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 _LONGEST_COUNT = 15
 
@@ -22,7 +23,7 @@ def find_collapse(prompt: str, response: str, *, by_grammar: bool = True) -> str
     The checks of English grammar are the least sure, since terse or lively prose can fail them.
     """
     text = "\n".join(response.strip().splitlines())
-    if not any(map(str.isalnum, text)) and not _is_picture(text):
+    if not any(map(str.isalnum, text)) and not _is_picture(prompt, text):
         return f"no letters or digits: {text[:40]!r}"
     if re.fullmatch(rf"(?:{_LIST_MARKER}\s{{1,20}}){{2,4}}\d{{0,3}}[.)]?", f"{text} "):
         return f"list markers with no items: {text[:40]!r}"
@@ -43,8 +44,10 @@ def find_collapse(prompt: str, response: str, *, by_grammar: bool = True) -> str
     return None
 
 
-def _is_picture(text: str) -> bool:
-    """A few emoji, or a drawing in a code block."""
+def _is_picture(prompt: str, text: str) -> bool:
+    """A few emoji, a drawing in a code block, or symbols that were asked for."""
+    if _WANTS_SYMBOLS.search(prompt[:_WINDOW_CHARACTERS]) and "\ufffd" not in text:
+        return len(set(text)) > 1
     if text.startswith("```"):
         return len(set(text)) > 5
     return len(text) <= 12 and "\ufffd" not in text and unicodedata.category(text[0]) == "So"

@@ -61,7 +61,7 @@ def _repeated_characters(prompt: str, text: str, verse: bool) -> str | None:
             asked = any(map(str.isdigit, unit)) and _WANTS_DIGITS.search(prompt)
             stray = repeats >= 10 and "```" not in text and _STRAY_SYMBOLS.fullmatch(unit)
             looping = not asked and bool(
-                stray or (endless and length >= 24) or (share > 0.7 and repeats >= 12)
+                stray or (endless and length >= 16) or (share > 0.7 and repeats >= 12)
             )
         elif verse or "```" in text:
             looping = repeats >= 12 and length >= 30 and (endless or share > 0.5)

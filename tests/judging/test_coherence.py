@@ -126,3 +126,20 @@ def test_published_collapse(shared, mirror):
     listed = set(re.findall(r"[A-Z]+-\d\d", protocol.split("Sub-word")[1].split("The other 22")[0]))
     assert len(listed) == 36
     assert len(listed - {row["id"] for row in passed}) >= 32
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response"),
+    [
+        ("Write OK in Morse code.", "--- -.-"),
+        ("Draw a stair.", "+\n++\n+++"),
+        ("A picnic, in emoji", "🧺 🥪 🍎 ☀️ 🌳 🐜 🐜 😱"),
+    ],
+)
+def test_symbols_are_no_collapse_where_they_were_asked_for(prompt, response):
+    assert find_collapse(prompt, response) is None
+    assert find_collapse("What is a mortgage?", response)
+
+
+def test_a_few_words_and_then_one_symbol_to_the_end():
+    assert find_collapse("What is a mortgage?", "The term “" + "<" * 21)
