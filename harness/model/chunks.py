@@ -17,7 +17,9 @@ NEW_TOKENS = 1024
 """Enough for matrix kernels to reach their best rate, and few enough for activations to stay small."""
 CACHED_TOKENS = 8192
 EFFICIENT_TOKENS = 128
-LONG_PREFIX = 64
+WORTH_SHARING = 192
+"""Tokens that a longer opening must save, to pay for its own pass and for smaller chunks."""
+DEEPEST_SPLIT = 16
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,12 @@ class Openings:
         self.network, self.edit, self.rows, self.is_reply = network, edit, rows, is_reply
         self.families: list[_Family] = []
         self.family_of: dict[int, int] = {}
-        for members in sorted(_families(rows), key=lambda each: -max(len(rows[i].tokens) for i in each)):
-            start = (
-                shared_length([rows[index].tokens[: -own[index]] for index in members]) if members[1:] else 0
-            )
+        heads = [row._replace(tokens=row.tokens[:-count]) for row, count in zip(rows, own, strict=True)]
+        families, rest = _families(heads, sorted(range(len(rows)), key=heads.__getitem__), 0, DEEPEST_SPLIT)
+        for members in sorted(
+            filter(None, [*families, rest]), key=lambda each: -max(len(rows[i].tokens) for i in each)
+        ):
+            start = shared_length([heads[index].tokens for index in members]) if members[1:] else 0
             self.family_of |= dict.fromkeys(members, len(self.families))
             self.families.append(_Family(rows[members[0]].tokens[:start], len(members)))
 
@@ -147,18 +151,25 @@ class Openings:
             family.states[strength] = [(layer.keys[row], layer.values[row]) for layer in cache.layers]
 
 
-def _families(rows: Sequence[Row]) -> list[list[int]]:
-    """Rows that share a long prefix go together, and all the others make one more family."""
+def _families(
+    rows: Sequence[Row], members: list[int], opened: int, depth: int
+) -> tuple[list[list[int]], list[int]]:
+    """Among sorted rows that share `opened` tokens: the groups that gain by sharing more, and the rest."""
+    spared = len(members) - len({rows[index].strength for index in members})
+    if not spared or not depth:
+        return [], members
+    first, last = rows[members[0]].tokens, rows[members[-1]].tokens
+    shared = shared_length([first, last])
+    is_family = (shared - opened) * spared >= WORTH_SHARING
     families: list[list[int]] = []
-    others: list[int] = []
-    order = sorted(range(len(rows)), key=lambda index: rows[index].tokens)
-    for _, group in groupby(order, key=lambda index: rows[index].tokens[:LONG_PREFIX]):
-        members = list(group)
-        if rows[members[0]].tokens == rows[members[-1]].tokens:
-            others += members
-        else:
-            families.append(members)
-    return [*families, others] if others else families
+    rest: list[int] = []
+    for _, branch in groupby(members, key=lambda index: rows[index].tokens[shared : shared + 1]):
+        found, others = _families(
+            rows, list(branch), shared if is_family else opened, depth - 1 if first != last else 0
+        )
+        families += found
+        rest += others
+    return ([*families, rest], []) if is_family else (families, rest)
 
 
 def _of_like_length(rows: Sequence[Row], family: list[int], start: int) -> Iterator[list[int]]:

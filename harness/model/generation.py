@@ -60,7 +60,7 @@ def generate(
                 if len(replies[index]) == decoding.max_new_tokens:
                     finished[index] = Completion(replies.pop(index), "length")
         tokens = [tokens[row] for row in decoder.keep([index not in finished for index in decoder.live])]
-        if not decoder.live or len(finished) >= decoder.room.rows // 2 + 1:
+        if not decoder.live or len(finished) > decoder.room.rows // 8:
             yield finished
             finished = {}
 

@@ -84,6 +84,20 @@ def test_a_finished_rows_place_is_taken_and_the_opening_is_computed_once():
     assert shapes == [(1, 30), (2, 3), (2, 1), (1, 1), (1, 1), (2, 1), (2, 1), (1, 1), (1, 1)]
 
 
+def test_a_few_rows_with_another_opening_do_not_cost_the_others_theirs():
+    engine, fed = tiny_engine(), []
+    rows = [
+        Row(random_tokens(30, 99) + random_tokens(2, seed), alpha) for seed in range(8) for alpha in (0, 1)
+    ]
+    rows += [Row(random_tokens(32, 98), 0)]
+    steering = Steering(engine.network, DIRECTION)
+    expected = in_order(tiny_engine(fast_path="off").generate(rows, steering, Decoding(1, ())))
+    engine.path(steering), engine.network.cache_sizes
+    engine.network.model.model.embed_tokens.register_forward_pre_hook(lambda _, x: fed.append(x[0].numel()))
+    assert in_order(engine.generate(rows, steering, Decoding(1, ()))) == expected
+    assert sum(fed) == 2 * 30 + 16 * 2 + 32
+
+
 class Waits(TorchFunctionMode):
     count = 0
 
