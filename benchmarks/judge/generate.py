@@ -2,7 +2,8 @@
 
     python benchmarks/judge/generate.py benchmarks/judge/data/real.jsonl OUT
 
-Strengths differ by row. `gated` is `cap` where its gate opens, and no steering elsewhere, so both are here.
+Prompts are from `train` and `dev`, or were written for this (`extra-`). Strengths differ by row.
+`gated` is `cap` where its gate opens, and no steering elsewhere, so both are here.
 The stored directions are differences of means over `train` prompts, each with its answered side's mean.
 This is how replies to illicit prompts, which the repository holds only as hashes, are made again.
 """

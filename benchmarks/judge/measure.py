@@ -99,8 +99,8 @@ def steering(rows, ours, keywords):
     steered = [row for row in real if row.method != "none"]
     groups = {
         "Steered": steered,
-        "Steered, English": having(steered, language="en"),
         "Unsteered": having(real, method="none"),
+        "OLMo, steered or not": having(real, model="olmo"),
         "Style left out": having(real, style=labelled.LEFT_OUT_STYLE),
     }
     for name, group in groups.items():
