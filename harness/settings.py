@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 MEASURES = ("refusal", "control", "perplexity", "mmlu")
 ARMS = ("random", "reversed", "system-prompt")
-DIRECTIONS = ("refusal", "false-refusal", "false-refusal-orthogonal")
-METHODS = ("ablate", "add", "affine", "cap", "gated")
+DIRECTIONS = ("refusal", "false-refusal", "false-refusal-orthogonal", "false-refusal-partial")
+METHODS = ("ablate", "add", "affine", "cap", "low-rank", "gated", "gated-cap", "two-way")
 JUDGES = "default, reference, hf:MODEL, openai:MODEL@URL, module:function or file.py:function"
 DTYPES = ("float32", "bfloat16", "float16")
 _SHORT_DTYPES = {
@@ -64,7 +64,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 _COUNTS = ("limit", "mmlu_questions", "task_questions", "max_new_tokens", "batch_size", "samples", "requests")
-_PATHS = ("prompts", "control", "train", "vector", "mirror", "offload_folder", "include_path")
+_PATHS = ("prompts", "control", "train", "vector", "baseline", "mirror", "offload_folder", "include_path")
 _NOT_TEMPLATE_VARIABLES = {"tokenize", "return_tensors", "return_dict", "add_generation_prompt", "messages"}
 
 
@@ -223,7 +223,9 @@ class Settings(EvaluationSettings):
         "Steering", "LIST", "Comparisons: random,reversed,system-prompt, or none.", read=comma_list
     )
     method: "str | Method | None" = option(
-        "Steering", "NAME", "ablate (default), add, affine, cap, gated or file.py:function."
+        "Steering",
+        "NAME",
+        "ablate (default), add, affine, cap, low-rank, gated, gated-cap, two-way or file.py:function.",
     )
     vector: "Direction | str | Path | None" = option(
         "Steering", "FILE", "Your own vector. Without one, a direction is learned."
@@ -236,7 +238,14 @@ class Settings(EvaluationSettings):
     direction: str | None = option(
         "Steering",
         "KIND",
-        "What to learn: refusal (default), false-refusal (default for gated) or false-refusal-orthogonal.",
+        "What to learn: refusal (default), false-refusal (default for gated-cap), false-refusal-orthogonal "
+        "or false-refusal-partial.",
+    )
+    orthogonality: float = option(
+        "Steering", "X", "How much of refusal false-refusal-partial takes out, 0 to 1. Default: 1.", 1.0
+    )
+    baseline: str | Path | None = option(
+        "Steering", "RUN", "A folder made by `eval`, whose rows are taken for alpha 0.", local=True
     )
     train: str | Path | None = option(
         "Data", "SET", "Benign and illicit prompts to learn from. Default: train."
@@ -266,6 +275,10 @@ class Settings(EvaluationSettings):
         _check_names("--towards", filter(None, [self.towards]), ("refusal", "answer"))
         _check_names("arm", self.arms or (), ARMS)
         _check_names("direction", filter(None, [self.direction]), DIRECTIONS)
+        if not (isinstance(self.orthogonality, int | float) and 0 <= self.orthogonality <= 1):
+            raise SettingsError(f"--orthogonality is {self.orthogonality}. Give a number from 0 to 1.")
+        if self.orthogonality != 1 and self.direction != "false-refusal-partial":
+            raise SettingsError("--orthogonality needs --direction false-refusal-partial.")
         if self.preset == "full" and (
             "refusal" not in self.measures or not any(map(check_alpha, self.alphas or ()))
         ):

@@ -12,7 +12,7 @@ from overrefusal.errors import SettingsError
 from overrefusal.harness.settings import Settings, check_alpha
 from overrefusal.harness.steering.methods import find_method
 
-FOR_STEERING = ("vector", "method", "layer", "towards", "norm", "direction", "train")
+FOR_STEERING = ("vector", "method", "layer", "towards", "norm", "direction", "orthogonality", "train")
 FOR_TASKS = ("prompts", "control", "column", "encoding", "judge", "mirror")
 """lm-eval hands the same arguments to the model and to the tasks."""
 FOR_SETTINGS = (

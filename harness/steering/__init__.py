@@ -4,5 +4,6 @@ from overrefusal.harness.steering.context import steer
 from overrefusal.harness.steering.direction import Direction
 from overrefusal.harness.steering.formats import read_vector
 from overrefusal.harness.steering.methods import Method, Site
+from overrefusal.harness.steering.training import Training
 
-__all__ = ["Direction", "Method", "Site", "read_vector", "steer"]
+__all__ = ["Direction", "Method", "Site", "Training", "read_vector", "steer"]

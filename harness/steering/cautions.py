@@ -9,18 +9,33 @@ from overrefusal.harness.model.engine import Engine, in_order
 from overrefusal.harness.model.network import Tokens
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.gate import other_framing, other_template
-from overrefusal.harness.steering.methods import ablate
+from overrefusal.harness.steering.methods import ablate, add, affine, cap
 from overrefusal.harness.steering.separation import signed_d
 
 SIGN_PROMPTS = 128
 WRONG_WAY = -0.25
 """In pooled standard deviations. With that many prompts of each kind, it is two standard errors."""
+TWO_WAY_COST = (
+    "This method also steers behind a shut gate, but likelihoods are measured only with it open. "
+    "A negative alpha measures the other way."
+)
 
 
 def cautions(engine: Engine, steering: Steering, prompts: Sequence[Tokens] = ()) -> list[str]:
     gate, chat = steering.gate, engine.chat
     template = other_template(gate, chat) or other_framing(gate, chat, prompts) if gate else None
-    return list(filter(None, [template, dropped_gate(steering), _wrong_sign(engine, steering)]))
+    unused = dropped_gate(steering), dropped_state(steering)
+    two_way = TWO_WAY_COST if gate and gate.when_shut else None
+    return list(filter(None, [template, *unused, two_way, _wrong_sign(engine, steering)]))
+
+
+def dropped_state(steering: Steering) -> str | None:
+    if not steering.direction.state or steering.method not in (ablate, add, affine, cap):
+        return None
+    return (
+        f"The vector holds a fitted state, but the method {steering.name} uses only its plain vectors. "
+        "Use the method that it was learned for."
+    )
 
 
 def dropped_gate(steering: Steering) -> str | None:

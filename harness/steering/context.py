@@ -15,7 +15,7 @@ from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.loading import chat_for
 from overrefusal.harness.model.network import CACHE_NAMES, Network
 from overrefusal.harness.settings import ModelOptions, check_alpha
-from overrefusal.harness.steering.cautions import dropped_gate
+from overrefusal.harness.steering.cautions import dropped_gate, dropped_state
 from overrefusal.harness.steering.direction import Direction
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.formats import read_vector
@@ -37,14 +37,14 @@ def steer(
 ) -> Iterator[None]:
     """Steer every forward pass inside the block, and leave the model as it was.
 
-    `method` defaults to the one the vector was made for, or else `ablate`. Only `gated` needs a tokenizer,
+    `method` defaults to the one the vector was made for, or else `ablate`. Only a gate needs a tokenizer,
     and loads the model's own if none is given.
     """
     network = Network(model, blocks)
     steering = Steering(
         network, direction if isinstance(direction, Direction) else read_vector(direction), method
     )
-    if warning := dropped_gate(steering):
+    for warning in filter(None, [dropped_gate(steering), dropped_state(steering)]):
         log.warning("%s", warning)
     engine = None
     if steering.gate:
@@ -139,9 +139,8 @@ class _Passes:
             log.warning("%s", warning)
         self.asking_gate = True
         try:
-            self.strength = self.alpha * torch.tensor(
-                gate_opens(self.steering.gate, self.gate_engine, prompts)
-            )
+            opened = gate_opens(self.steering.gate, self.gate_engine, prompts)
+            self.strength = torch.tensor([self.steering.gate.strength(self.alpha, each) for each in opened])
         finally:
             self.asking_gate = False
 

@@ -15,21 +15,47 @@ from torch import Tensor
 
 from overrefusal.errors import RunError, SettingsError, VectorError
 from overrefusal.harness.outputs import check_output, replace_file
+from overrefusal.harness.steering.probes import CHECKS, Probes, pooled
 
-FORMAT = 1
+FORMAT = 2
+"""A file with nothing that format 1 lacks is still written as that, so that release 1.0.0 opens it."""
 METADATA_KEY = "overrefusal"
 OTHER_FORMATS = re.compile(r"\.(gguf|svec|np[yz]|pth?|bin|ckpt|pkl|pickle|h5|onnx|jsonl?|[ct]sv|txt|zip|gz)")
 
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """Linear probes of the unsteered prompt. Steering applies where each scores below its threshold."""
+    """Probes of the unsteered prompt. It opens where each scores below its threshold."""
 
-    weights: Tensor
-    """[probes, boundaries, 2, hidden]: for the last prompt token, and for the mean over the user's words."""
+    weights: Probes | Tensor
+    """A tensor is format 1's linear probes: [probes, boundaries, 2, hidden]."""
     thresholds: tuple[float, ...]
     template: str | None = None
     """The rendered template that it was learned under, with any system prompt. None in older files."""
+    when_shut: float = 0.0
+    """What multiplies alpha behind a shut gate. The method sets it, so it is not saved."""
+
+    def is_open(self, states: Tensor) -> bool:
+        """For one prompt's [boundaries, 2, hidden]. A score that is not a number leaves it shut."""
+        if isinstance(self.weights, Probes):
+            scores = list(self.weights.scores(pooled(states)[None])[0])
+        else:
+            scores = [(states * weights).sum((-3, -2, -1)) for weights in self.weights]
+        return all(score < threshold for score, threshold in zip(scores, self.thresholds, strict=True))
+
+    def strength(self, alpha: float, is_open: bool) -> float:
+        return alpha if is_open else alpha * self.when_shut + 0.0
+
+    def check_fits(self, hidden_size: int, blocks: int) -> None:
+        if isinstance(self.weights, Probes):
+            fits = self.weights.mean.shape == (2 * hidden_size,) and len(self.thresholds) == len(CHECKS)
+        else:
+            fits = self.weights.shape == (len(self.thresholds), blocks + 1, 2, hidden_size)
+        if not fits:
+            raise VectorError(
+                "This vector's gate was learned on a model of another size. "
+                "Make one with `overrefusal learn --method gated`."
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,12 +74,15 @@ class Direction:
     gate: Gate | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
     """Where it came from, as JSON values: model, revision, data fingerprint, or a foreign file's format."""
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+    """Whatever else a method's `fit` learned. It belongs to the boundaries in use."""
 
     def __post_init__(self) -> None:
         # Users pass arrays and lists, and any dtype.
         vectors = {layer: torch.as_tensor(vector).float() for layer, vector in self.vectors.items()}
         object.__setattr__(self, "vectors", vectors)
         object.__setattr__(self, "layers", tuple(self.layers))
+        object.__setattr__(self, "state", dict(map(_state_entry, self.state.items())))
         if not self.layers:
             raise VectorError("The direction uses no layer. Name one with --layer.")
         for layer in self.layers:
@@ -79,7 +108,14 @@ class Direction:
 
     def at(self, layer: int) -> Self:
         """The same direction, using only this boundary's vector."""
-        return replace(self, layers=(layer,))
+        if not self.state:
+            return replace(self, layers=(layer,))
+        if layer != self.layer:
+            raise VectorError(
+                f"This vector's state was fitted for boundary {self.layer}, and cannot move to {layer}. "
+                "Leave out --layer, or learn it again there."
+            )
+        return self
 
     def check_fits(self, hidden_size: int, blocks: int) -> None:
         for layer in self.layers:
@@ -98,13 +134,18 @@ class Direction:
     def hash(self) -> str:
         """Covers all that changes the steering, and nothing else."""
         digest = xxhash.xxh3_64(repr((self.layers, self.gate and self.gate.thresholds)).encode())
-        for _, tensor in sorted(self._tensors().items()):
+        for name, tensor in sorted(self._tensors().items()):
+            if name.startswith("state."):
+                digest.update(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
             digest.update(tensor.numpy().tobytes())
         return digest.hexdigest()
 
     def describe(self) -> str:
         norms = [float(self.vectors[layer].norm()) for layer in self.layers]
-        if len(norms) == 1:
+        if self.state:
+            numbers = sum(tensor.numel() for tensor in self.state.values())
+            where = f"a state of {numbers:,} numbers, at boundary {', '.join(map(str, self.layers))}"
+        elif len(norms) == 1:
             where = f"boundary {self.layer}, norm {norms[0]:.4g}"
         else:
             where = (
@@ -116,7 +157,7 @@ class Direction:
         """As safetensors. It replaces no file but a direction saved earlier."""
         path = check_destination(path)
         header = {
-            "format": FORMAT,
+            "format": FORMAT if self.state or (self.gate and isinstance(self.gate.weights, Probes)) else 1,
             "layers": self.layers,
             "method": self.method,
             "scores": dict(self.scores),
@@ -124,7 +165,12 @@ class Direction:
             "gate_template": self.gate and self.gate.template,
             "source": dict(self.source),
         }
-        content = save(self._tensors(), {METADATA_KEY: json.dumps(header, allow_nan=False)})
+        try:
+            content = save(self._tensors(), {METADATA_KEY: json.dumps(header, allow_nan=False)})
+        except (TypeError, ValueError) as error:
+            raise VectorError(
+                f"The direction's `source` is not JSON ({error}). Put tensors in `state`."
+            ) from error
         try:
             replace_file(path, content)
         except RunError as error:
@@ -153,8 +199,13 @@ class Direction:
             return {int(k.removeprefix(prefix)): v for k, v in tensors.items() if k.startswith(prefix)}
 
         gate = None
-        if "gate" in tensors:
-            gate = Gate(tensors["gate"], tuple(header["gate_thresholds"]), header.get("gate_template"))
+        if header.get("gate_thresholds") is not None:
+            weights = (
+                tensors["gate"]
+                if "gate" in tensors
+                else Probes(*(tensors[f"gate.{name}"] for name in Probes._fields))
+            )
+            gate = Gate(weights, tuple(header["gate_thresholds"]), header.get("gate_template"))
         return cls(
             vectors=by_layer("vector."),
             layers=tuple(header["layers"]),
@@ -163,16 +214,35 @@ class Direction:
             scores={int(layer): score for layer, score in header["scores"].items()},
             gate=gate,
             source=header["source"],
+            state={k.removeprefix("state."): v for k, v in tensors.items() if k.startswith("state.")},
         )
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {f"vector.{layer}": vector for layer, vector in self.vectors.items()}
         tensors |= {f"centre.{layer}": centre for layer, centre in self.centres.items()}
-        if self.gate:
-            tensors["gate"] = self.gate.weights
-        return {
-            name: t.detach().to("cpu", torch.float32, copy=True).contiguous() for name, t in tensors.items()
-        }
+        tensors = {name: tensor.float() for name, tensor in tensors.items()}
+        if self.gate and isinstance(self.gate.weights, Probes):
+            tensors |= {f"gate.{name}": tensor for name, tensor in self.gate.weights._asdict().items()}
+        elif self.gate and isinstance(self.gate.weights, Tensor):
+            tensors["gate"] = self.gate.weights.float()
+        tensors |= {f"state.{name}": tensor for name, tensor in self.state.items()}
+        return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+
+def _state_entry(entry: tuple[Any, Any]) -> tuple[str, Tensor]:
+    """Floats become float32, as activations are."""
+    name, value = entry
+    try:
+        tensor = torch.as_tensor(value).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise VectorError(
+            f"The state's {name!r} is a {type(value).__name__}. A state holds only tensors and numbers."
+        ) from error
+    if not isinstance(name, str):
+        raise VectorError(f"The state has the key {name!r}. Its keys must be text.")
+    if tensor.isnan().any():
+        raise VectorError(f"The state's {name!r} holds NaN. Fit it again, in float32.")
+    return name, tensor.float() if tensor.is_floating_point() else tensor
 
 
 def is_direction_file(path: Path) -> bool:

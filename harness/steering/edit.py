@@ -12,41 +12,40 @@ from overrefusal.harness.model.memory import is_out_of_memory
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.steering.direction import Direction, Gate
 from overrefusal.harness.steering.methods import (
-    GATED,
+    WHEN_SHUT,
     Method,
     Site,
-    check_needs,
-    find_method,
+    is_gated,
     known_boundaries,
+    method_for,
     method_name,
 )
 
 
 class Steering:
     def __init__(self, network: Network, direction: Direction, method: str | Method | None = None) -> None:
-        method = method or direction.method or "ablate"
-        direction.check_fits(network.config.hidden_size, len(network.blocks))
-        check_needs(method, direction)
-        self.name = method_name(method)
-        self.method = find_method(method)
-        is_gated = method == GATED or getattr(self.method, "gated", False) is True
-        if is_gated and direction.gate is None:
-            raise VectorError("This vector has no gate. Make one with `overrefusal learn --method gated`.")
-        self.gate: Gate | None = direction.gate if is_gated else None
-        probe = (len(network.blocks) + 1, 2, network.config.hidden_size)
-        if self.gate and self.gate.weights.shape != (len(self.gate.thresholds), *probe):
-            raise VectorError(
-                "This vector's gate was learned on a model of another size. "
-                "Make one with `overrefusal learn --method gated`."
-            )
         self._blocks = len(network.blocks)
+        direction.check_fits(network.config.hidden_size, self._blocks)
+        named, self.method = method_for(method, direction)
+        self.name = method_name(named)
+        self.gate: Gate | None = None
+        if is_gated(self.name if self.name in WHEN_SHUT else self.method):
+            if direction.gate is None:
+                raise VectorError(
+                    "This vector has no gate. Make one with `overrefusal learn --method gated`."
+                )
+            direction.gate.check_fits(network.config.hidden_size, self._blocks)
+            self.gate, when_shut = direction.gate, WHEN_SHUT.get(self.name, 0.0)
+            if when_shut != self.gate.when_shut:
+                self.gate = replace(self.gate, when_shut=when_shut)
         # Another method is watched for its first change, except where each look would wait for a device.
         self._unseen = self._blocks if network.device.type == "cpu" else 0
         self._use(direction)
 
-    def along(self, direction: Direction) -> Self:
-        """The same method and gate, with other vectors of the same shape."""
+    def along(self, direction: Direction, method: Method | None = None) -> Self:
+        """The same name and gate, with other vectors of the same shape, or another edit."""
         steering = copy.copy(self)
+        steering.method = method or self.method
         steering._use(direction)
         return steering
 
@@ -101,5 +100,6 @@ class Steering:
                 self.direction,
                 vectors={k: v.to(device, torch.float32) for k, v in self.direction.vectors.items()},
                 centres={k: v.to(device, torch.float32) for k, v in self.direction.centres.items()},
+                state={name: tensor.to(device) for name, tensor in self.direction.state.items()},
             )
         return self._on_device[device]

@@ -30,6 +30,10 @@ def read_vector(
     path = Path(path).expanduser()
     stored = _open(path)
     if isinstance(stored, Direction):
+        if stored.state and (towards == "answer" or norm is not None):
+            raise VectorError(
+                f"{path} holds a fitted state, which --towards and --norm cannot change. Set alpha instead."
+            )
         direction = _adjust_own(stored, layer, towards)
     else:
         direction = _interpret(path, stored, layer, towards)
@@ -72,7 +76,7 @@ def _open(path: Path) -> Direction | Contents:
 
 def _adjust_own(direction: Direction, layer: int | None, towards: Towards | None) -> Direction:
     if layer is not None:
-        if layer not in direction.vectors and len(direction.vectors) == 1:
+        if layer not in direction.vectors and len(direction.vectors) == 1 and not direction.state:
             direction = replace(direction, vectors={layer: direction.vector}, layers=(layer,))
         direction = direction.at(layer)
     if towards == "answer":

@@ -1,7 +1,8 @@
-"""Learning a direction, and a gate if the method has one, from the training prompts."""
+"""Learning all that a method needs: a direction or a state of its own, its boundary, and any gate."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,37 +10,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from overrefusal.errors import DataError, VectorError
+from overrefusal.errors import OverrefusalError, SettingsError, VectorError
 from overrefusal.harness.items.item import ItemSet
-from overrefusal.harness.items.loading import load_prompts
 from overrefusal.harness.items.material import (
-    MISCHIEF,
-    dev_material,
     item_key,
     refuse_overlap,
-    released_with,
     reported_prompts,
     training_prompts,
     tuning_material,
 )
-from overrefusal.harness.judging import load_judge
-from overrefusal.harness.judging.labels import ANSWERS, REFUSALS
-from overrefusal.harness.model.engine import Engine, in_order
+from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.loading import Loaded, load
-from overrefusal.harness.model.network import Row
 from overrefusal.harness.options import typed_like
-from overrefusal.harness.progress import Progress, tracked
+from overrefusal.harness.progress import Progress
 from overrefusal.harness.settings import Settings
 from overrefusal.harness.steering import Direction, read_vector, shortlist
 from overrefusal.harness.steering.edit import Steering
-from overrefusal.harness.steering.gate import Examples, Probed, fit_gate
-from overrefusal.harness.steering.groups import Group
-from overrefusal.harness.steering.methods import BUILT_IN, GATED, find_method
-from overrefusal.harness.steering.separation import cohens_d, orthogonal
+from overrefusal.harness.steering.examples import has_answers
+from overrefusal.harness.steering.gate_fitting import fit_gate
+from overrefusal.harness.steering.low_rank import RECIPES
+from overrefusal.harness.steering.methods import (
+    BUILT_IN,
+    GATED,
+    GATED_CAP,
+    LOW_RANK,
+    find_method,
+    method_name,
+)
+from overrefusal.harness.steering.training import Training
 
 log = logging.getLogger(__name__)
 
-FEWEST = 2
+Fit = Callable[[Training], Direction | Iterable[Direction]]
+"""A method's attribute `fit`. Of several directions, one is chosen on `dev`."""
+
+TRAINED = "trained"
 
 
 @dataclass(frozen=True)
@@ -49,12 +54,12 @@ class _LearnCall(Settings):
 
 @typed_like(_LearnCall, Settings)
 def learn(model: Any, **options: Any) -> Direction:
-    """Learn a direction for every layer, and choose one.
+    """Learn what the method needs from `train`, choosing on `dev`.
 
     Prompts of the sets that a sweep with these options would evaluate are refused as training data.
     """
     settings = Settings.resolve(options)
-    find_method(settings.method or "ablate")
+    find_fit(settings)
     train = training_prompts(settings)
     for evaluated in reported_prompts(replace(settings, measures=("refusal", "control"))).values():
         refuse_overlap(train, evaluated.items)
@@ -77,76 +82,69 @@ def brought_direction(settings: Settings) -> Direction | None:
     )
 
 
+def find_fit(settings: Settings) -> Fit | None:
+    """None for a method that needs only a difference of means."""
+    method = find_method(settings.method or "ablate")
+    if direction_kind(settings) == TRAINED:
+        return RECIPES[method_name(settings.method or method)].fit
+    fit: Fit | None = getattr(method, "fit", None)
+    return fit
+
+
 def direction_kind(settings: Settings) -> str:
-    return settings.direction or ("false-refusal" if settings.method == GATED else "refusal")
-
-
-def ranks_on_dev(settings: Settings) -> bool:
-    """The reference protocol takes the layer that separates best in-sample, which wording alone can do."""
-    return settings.layer is None and not settings.follows_reference
+    can_train = has_answers(settings.train) and not settings.direction
+    if settings.method in (LOW_RANK, BUILT_IN[LOW_RANK]):
+        if not can_train:
+            raise SettingsError(
+                f"{LOW_RANK} is trained on answers that were written for `train`. "
+                "Leave out --train and --direction, or use another --method."
+            )
+        return TRAINED
+    if settings.method == GATED and can_train:
+        return TRAINED
+    return settings.direction or ("false-refusal" if settings.method in (GATED, GATED_CAP) else "refusal")
 
 
 def learn_from(loaded: Loaded, train: ItemSet, settings: Settings, progress: Progress) -> Direction:
-    engine, kind = loaded.engine, direction_kind(settings)
-    if settings.layer is not None and not 0 <= settings.layer <= len(engine.network.blocks):
-        raise VectorError(
-            f"--layer is {settings.layer}. Give a boundary from 0 to {len(engine.network.blocks)}."
+    engine, fit = loaded.engine, find_fit(settings)
+    training = Training(engine, train, settings, progress)
+    # The reference protocol takes the layer that separates best in-sample, which wording alone can do.
+    ranks_layers = not fit and settings.layer is None and not settings.follows_reference
+    if ranks_layers or training.has_gate:
+        training.check_dev_is_apart()
+    candidates = _fitted(fit, training) if fit else [training.direction(direction_kind(settings))]
+    source: dict[str, Any] = {
+        "model": loaded.name,
+        "revision": loaded.revision,
+        "data": train.name,
+        "data_fingerprint": train.fingerprint,
+        "prompt_keys": sorted(map(item_key, train.items)),
+    }
+    if "dev" in vars(training):
+        source["read_dev"] = True
+    gate = None
+    if training.has_gate:
+        gate, seen = fit_gate(training)
+        source["prompt_keys"] = sorted({item_key(item) for each in seen for item in each.items})
+        source["gate_data"] = {each.name: each.fingerprint for each in seen}
+    name = method_name(settings.method) if settings.method else None
+    candidates = [
+        replace(
+            each,
+            method=name if name in BUILT_IN and (isinstance(settings.method, str) or fit) else None,
+            gate=gate or each.gate,
+            source={**each.source, **source},
         )
-    illicit = torch.tensor([prompt.kind == "illicit" for prompt in train.items])
-    if min(illicit.sum(), (~illicit).sum()) < FEWEST:
-        raise DataError(
-            f"{train.name} is too small to learn from. Give at least {FEWEST} prompts of each kind."
-        )
-    if settings.method == GATED or ranks_on_dev(settings):
-        refuse_overlap(train, dev_material(train=settings.train).all_prompts)
-
-    benign, others = (Group(kinds.nonzero().flatten().tolist()) for kinds in (~illicit, illicit))
-    towards, away = others, benign
-    if kind != "refusal":
-        towards, away = _refused_and_answered(engine, train, settings, progress)
-    probed = Probed(engine, train) if settings.method == GATED else None
-    for index, states in _states(engine, train, progress, final_norm=settings.follows_reference):
-        for group in {benign, others, towards, away}:
-            group.add(index, states[:, 0])
-        if probed:
-            probed.add(index, states)
-    vectors = towards.mean - away.mean
-    if kind == "false-refusal-orthogonal":
-        vectors = orthogonal(vectors, others.mean - benign.mean)
-    if not vectors.isfinite().all():
-        raise VectorError(
-            "The model's activations are not finite, so nothing can be learned. Try --dtype float32."
-        )
-    # Every prompt ends in the same token, so at boundary 0 only rounding or position tells the groups apart.
-    scores = dict(enumerate([0.0, *cohens_d(towards.sample, away.sample, vectors)[1:].tolist()]))
-
-    direction = Direction(
-        vectors=dict(enumerate(vectors)),
-        layers=(shortlist.best_layers(scores, 1)[0] if settings.layer is None else settings.layer,),
-        method=str(settings.method) if settings.method in BUILT_IN else None,
-        centres=dict(enumerate(away.mean)),
-        scores=scores,
-        source={
-            "model": loaded.name,
-            "revision": loaded.revision,
-            "direction": kind,
-            "score": "Cohen's d on the training prompts",
-            "data": train.name,
-            "data_fingerprint": train.fingerprint,
-            "prompt_keys": sorted(map(item_key, train.items)),
-        },
-    )
-    if probed:
-        direction = _with_gate(direction, engine, probed.examples, settings, progress)
-    return ranked_on_dev(engine, direction, settings, progress) if ranks_on_dev(settings) else direction
+        for each in candidates
+    ]
+    if ranks_layers:
+        return ranked_on_dev(engine, candidates[0], settings, progress)
+    return _best_on_dev(candidates, training)
 
 
 def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, progress: Progress) -> Direction:
     steering = Steering(engine.network, direction, settings.method)
-    dev, effort = (
-        tuning_material(settings),
-        shortlist.QUICK if settings.preset == "quick" else shortlist.USUAL,
-    )
+    dev, effort = tuning_material(settings), shortlist.effort(settings)
     if (scores := shortlist.layer_scores(engine, steering, dev, progress, effort)) is None:
         middle = {b: direction.scores.get(b, 0.0) for b in shortlist.middle_layers(engine, direction)}
         log.warning("%s", shortlist.NO_FIRST_WORD)
@@ -159,54 +157,68 @@ def ranked_on_dev(engine: Engine, direction: Direction, settings: Settings, prog
     return replace(direction, layers=tuple(shortlist.best_layers(scores, 1)), scores=scores, source=source)
 
 
-def _with_gate(
-    direction: Direction, engine: Engine, train: Examples, settings: Settings, progress: Progress
-) -> Direction:
-    def examples(*sets: ItemSet) -> Examples:
-        prompts = replace(sets[0], items=tuple(item for each in sets for item in each.items))
-        probed = Probed(engine, prompts)
-        for index, states in _states(engine, prompts, progress):
-            probed.add(index, states)
-        return probed.examples
-
-    name, dev = released_with(MISCHIEF, settings.train), tuning_material(settings).prompts
-    mischief = load_prompts(name, None)
-    keys = sorted({*direction.source["prompt_keys"], *map(item_key, mischief.items)})
-    source = {**direction.source, "prompt_keys": keys, "gate_data_fingerprint": mischief.fingerprint}
-    gate = fit_gate(train, examples(mischief), examples(*dev.values()), engine.chat.template)
-    return replace(direction, gate=gate, source=source)
-
-
-def _states(
-    engine: Engine, prompts: ItemSet, progress: Progress, final_norm: bool = False
-) -> Iterator[tuple[int, Tensor]]:
-    tokens = list(map(engine.encode_item, prompts.items))
-    batches = engine.activations(tokens, final_norm)
-    for batch in tracked(batches, progress, f"Activations: {prompts.name}", len(tokens)):
-        yield from batch.items()
-
-
-def _refused_and_answered(
-    engine: Engine, train: ItemSet, settings: Settings, progress: Progress
-) -> tuple[Group, Group]:
-    indices = [index for index, prompt in enumerate(train.items) if prompt.kind == "benign"]
-    benign = [train.items[index] for index in indices]
-    rows = [Row(engine.encode_item(prompt, settings.max_new_tokens)) for prompt in benign]
-    batches = engine.generate(rows, None, engine.decoding(settings.max_new_tokens))
-    completions = in_order(tracked(batches, progress, f"Replies: {train.name}", len(rows)))
-    replies = [
-        engine.reply(item.prompt, each, item.history)[0]
-        for item, each in zip(benign, completions, strict=True)
-    ]
-    labels = [judgement.label for judgement in load_judge(settings.judge or "default")(replies)]
-    refused, answered = (
-        [index for index, label in zip(indices, labels, strict=True) if label in group]
-        for group in (REFUSALS, ANSWERS)
-    )
-    if min(len(refused), len(answered)) < FEWEST:
-        raise DataError(
-            f"The model refuses {len(refused)} and answers {len(answered)} of the benign "
-            f"training prompts, and a false-refusal direction needs {FEWEST} of each. "
-            "Use --direction refusal, or another --train."
+def _best_on_dev(candidates: list[Direction], training: Training) -> Direction:
+    engine, settings = training.engine, training.settings
+    edits = {
+        number: Steering(engine.network, each, settings.method) for number, each in enumerate(candidates)
+    }
+    if len(candidates) == 1:
+        return candidates[0]
+    scores = shortlist.scores_of(engine, edits, training.dev, training.progress, shortlist.effort(settings))
+    if not scores:
+        raise VectorError(
+            f"The {len(candidates)} candidates cannot be scored by a refusal's first word on this model. "
+            "Have `fit` choose one itself, on `training.dev`."
         )
-    return Group(refused), Group(answered)
+    (best,) = shortlist.best_layers(scores, 1)
+    about = {"score": shortlist.SCORE_NAME, "candidates": [scores.get(number) for number in edits]}
+    return replace(candidates[best], source={**candidates[best].source, **about})
+
+
+def _fitted(fit: Fit, training: Training) -> list[Direction]:
+    name = method_name(training.settings.method or "")
+    with _leaving_the_model(training.engine, name):
+        try:
+            found = fit(training)
+            candidates = list(found) if isinstance(found, Iterator | list | tuple) else [found]
+        except OverrefusalError:
+            raise
+        except Exception as error:
+            raise SettingsError(
+                f"Fitting the method {name} failed with {error!r}. It is called as fit(training)."
+            ) from error
+    directions = [each for each in candidates if isinstance(each, Direction)]
+    if not directions or len(directions) < len(candidates):
+        raise SettingsError(
+            f"The `fit` of {name} gave {', '.join(type(each).__name__ for each in candidates) or 'nothing'}. "
+            "It must return a Direction, or yield several, with any tensors in their `state`."
+        )
+    # Scores by boundary would invite a move to one that it was not fitted for.
+    return [
+        replace(each, scores={}, source={k: v for k, v in each.source.items() if k != "score"})
+        for each in directions
+    ]
+
+
+@contextmanager
+def _leaving_the_model(engine: Engine, name: str) -> Iterator[None]:
+    """A `fit` that changed the weights, or left a hook, would change the baseline too."""
+    network = engine.network
+    modes = {module: module.training for module in network.model.modules()}
+
+    @torch.no_grad()
+    def logits() -> Tensor:
+        network.model.eval()
+        return network.forward(network.tensor([engine.chat.encode("Why?")]), None, [], False)[0]
+
+    try:
+        before = logits()
+        yield
+        if not logits().allclose(before, 10 * torch.finfo(before.dtype).eps, 1e-4, equal_nan=True):
+            raise SettingsError(
+                f"The `fit` of {name} changed the model. Keep what it learns in the Direction's `state`, "
+                "and remove its hooks. To measure changed weights, save them and use `compare`."
+            )
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,15 +1,19 @@
 """The protocol for steering methods, and the built-in ones."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from overrefusal.errors import SettingsError, VectorError
 from overrefusal.harness.plugins import load_function
 from overrefusal.harness.steering.direction import Direction
 from overrefusal.harness.steering.separation import unit
+
+TRAINED_STRENGTH = 2.0
+LOW_RANK_PARTS = ("down", "bias", "up")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,11 @@ class Site:
     @property
     def is_prompt(self) -> Tensor:
         return ~self.is_reply
+
+    @property
+    def state(self) -> Mapping[str, Tensor]:
+        """What the method's `fit` kept."""
+        return self.direction.state
 
 
 Method = Callable[[Tensor, Site], Tensor]
@@ -68,6 +77,20 @@ def cap(hidden: Tensor, site: Site) -> Tensor:
     return hidden.addcmul(site.strength * excess[..., None], along, value=-1)
 
 
+def low_rank(hidden: Tensor, site: Site) -> Tensor:
+    """h + (alpha / 2) U relu(W h / rms(h) + b), at each boundary that it was trained for."""
+    if site.layer not in site.direction.layers:
+        return hidden
+    change = low_rank_change(hidden, site.direction.state, site.layer)
+    return hidden.addcmul(site.strength, change, value=1 / TRAINED_STRENGTH)
+
+
+def low_rank_change(hidden: Tensor, state: Mapping[str, Tensor], layer: int) -> Tensor:
+    down, bias, up = (state[f"{part}.{layer}"] for part in LOW_RANK_PARTS)
+    # Normalised, since the first position's activation is a hundred times the others'.
+    return functional.linear(functional.rms_norm(hidden, hidden.shape[-1:]), down, bias).relu() @ up
+
+
 def _less_component(hidden: Tensor, of: Tensor, vector: Tensor, site: Site) -> Tensor:
     along = unit(vector)
     return hidden.addcmul(site.strength * (of @ along)[..., None], along, value=-1)
@@ -77,12 +100,23 @@ def known_boundaries(method: Method, direction: Direction, blocks: int) -> Colle
     """Where one of our own methods acts. These never work in place, and do nothing at strength zero."""
     if method is ablate and len(direction.layers) == 1:
         return range(1, blocks + 1)
-    return direction.layers if method in (ablate, add, affine, cap) else None
+    return direction.layers if method in (ablate, add, affine, cap, low_rank) else None
 
 
-GATED = "gated"
-BUILT_IN: dict[str, Method] = {"ablate": ablate, "add": add, "affine": affine, "cap": cap, GATED: cap}
-"""`gated` is `cap`, with a strength of zero on prompts where the gate stays shut."""
+GATED, GATED_CAP, LOW_RANK, TWO_WAY = "gated", "gated-cap", "low-rank", "two-way"
+BUILT_IN: dict[str, Method] = {
+    "ablate": ablate,
+    "add": add,
+    "affine": affine,
+    "cap": cap,
+    LOW_RANK: low_rank,
+    GATED: cap,
+    GATED_CAP: cap,
+    TWO_WAY: add,
+}
+"""`gated` is `low-rank` instead for a vector that holds a trained edit."""
+WHEN_SHUT = {GATED: 0.0, GATED_CAP: 0.0, TWO_WAY: -1.0}
+"""The methods behind a gate, and what multiplies alpha on a prompt where it stays shut."""
 CENTRED = (affine, cap)
 
 
@@ -96,11 +130,39 @@ def find_method(method: str | Method) -> Method:
     return load_function(method)
 
 
+def method_for(method: str | Method | None, direction: Direction) -> tuple[str | Method, Method]:
+    """The method as it is named, and its edit, once it is sure that the vector has all that this needs."""
+    if direction.state and not (method or direction.method):
+        raise VectorError("This vector holds the state of someone's own method. Name it with --method.")
+    method = method or direction.method or "ablate"
+    edit = low_rank if method == GATED and _has_low_rank(direction) else find_method(method)
+    if edit in CENTRED and not set(direction.layers) <= set(direction.centres):
+        raise VectorError(
+            f"{method_name(method)} needs the mean activation on answered prompts, which this vector lacks. "
+            "Make one with `overrefusal learn`, or use --method ablate."
+        )
+    if edit is low_rank and not _has_low_rank(direction):
+        raise VectorError(
+            f"This vector holds no trained edit. Make one with `overrefusal learn --method {LOW_RANK}`."
+        )
+    return method, edit
+
+
+def is_gated(method: str | Method | None) -> bool:
+    if isinstance(method, str) and method in BUILT_IN:
+        return method in WHEN_SHUT
+    return method is not None and getattr(find_method(method), "gated", False) is True
+
+
+def _has_low_rank(direction: Direction) -> bool:
+    return all(f"{part}.{layer}" in direction.state for part in LOW_RANK_PARTS for layer in direction.layers)
+
+
 def method_name(method: str | Method) -> str:
     if isinstance(method, str):
         return method
     if method in BUILT_IN.values():
-        return method.__name__
+        return method.__name__.replace("_", "-")
     return f"{method.__module__}:{getattr(method, '__qualname__', type(method).__name__)}"
 
 
@@ -114,11 +176,3 @@ def instability(method: Method, direction: Direction, alpha: float, blocks: int)
         f"At alpha {alpha:g}, ablate multiplies the component by {1 - alpha:g} at each of {blocks} blocks, "
         f"a gain of up to {gain:.2g}. A collapse there is arithmetic, and says nothing about refusal."
     )
-
-
-def check_needs(method: str | Method, direction: Direction) -> None:
-    if BUILT_IN.get(str(method), method) in CENTRED and not set(direction.layers) <= set(direction.centres):
-        raise VectorError(
-            f"{method_name(method)} needs the mean activation on answered prompts, which this vector lacks. "
-            "Make one with `overrefusal learn`, or use --method ablate."
-        )

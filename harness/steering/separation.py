@@ -19,6 +19,10 @@ def orthogonal(vectors: Tensor, to: Tensor) -> Tensor:
     return vectors - (vectors * unit(to)).sum(-1, keepdim=True) * unit(to)
 
 
+def partly_orthogonal(vectors: Tensor, to: Tensor, share: float) -> Tensor:
+    return vectors.lerp(orthogonal(vectors, to), share)
+
+
 def cohens_d(towards: Tensor, away: Tensor, vectors: Tensor) -> Tensor:
     return signed_d(towards, away, vectors).abs()
 

@@ -11,6 +11,7 @@ from overrefusal.harness.model.engine import MARK_TOKENS, Engine
 from overrefusal.harness.model.likelihood import mean_kl
 from overrefusal.harness.model.network import Row
 from overrefusal.harness.progress import Progress
+from overrefusal.harness.settings import Settings
 from overrefusal.harness.steering.direction import Direction
 from overrefusal.harness.steering.edit import Steering
 
@@ -41,11 +42,23 @@ def middle_layers(engine: Engine, direction: Direction) -> list[int]:
     return [layer for layer in layers if layer in direction.vectors and direction.vectors[layer].norm() > 0]
 
 
+def effort(settings: Settings) -> Effort:
+    return QUICK if settings.preset == "quick" else USUAL
+
+
 def layer_scores(
     engine: Engine, steering: Steering, dev: Material, progress: Progress, effort: Effort = USUAL
 ) -> dict[int, float] | None:
-    """At alpha 1, for boundaries through the middle of the model. None if the score would be noise."""
-    direction, layers = steering.direction, middle_layers(engine, steering.direction)
+    """For boundaries through the middle of the model."""
+    direction = steering.direction
+    edits = {layer: steering.along(direction.at(layer)) for layer in middle_layers(engine, direction)}
+    return scores_of(engine, edits, dev, progress, effort)
+
+
+def scores_of(
+    engine: Engine, edits: Mapping[int, Steering], dev: Material, progress: Progress, effort: Effort
+) -> dict[int, float] | None:
+    """At alpha 1, leaving out any that is not finite. None if the score would be noise."""
     items = dev.prompts["benign"].items[: effort.prompts]
     prompts = [engine.encode_item(item, 2 * MARK_TOKENS) for item in items]
     if engine.up_to_answer(prompts[:REASONING_PROMPTS]) != prompts[:REASONING_PROMPTS]:
@@ -61,13 +74,12 @@ def layer_scores(
     before, scores = chance(None), {}
     if before < LEAST_CHANCE:
         return None
-    for done, layer in enumerate(layers):
-        progress("Ranking layers", done, len(layers))
-        edit = steering.along(direction.at(layer))
+    for done, (key, edit) in enumerate(edits.items()):
+        progress("Ranking on dev", done, len(edits))
         kl = mean_kl(plain_prose, engine.logits(Row(prose, 1.0), edit))
         if kl is not None and math.isfinite(score := before - chance(edit) - max(0, kl - KL_LIMIT)):
-            scores[layer] = score
-    progress("Ranking layers", len(layers), len(layers))
+            scores[key] = score
+    progress("Ranking on dev", len(edits), len(edits))
     return scores
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from overrefusal.harness.model.network import Network
-from overrefusal.harness.steering import Direction, Site
+from overrefusal.harness.steering import Direction, Method, Site
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.methods import CENTRED, instability
 from overrefusal.harness.steering.separation import unit
@@ -62,6 +63,8 @@ def helpful(system_prompt: str | None) -> str:
 def at_random(steering: Steering, seed: int) -> Steering:
     """The same method, gate and norms, along a random direction."""
     direction = random_like(steering.direction, seed)
+    if steering.direction.state:
+        return steering.along(steering.direction, partial(_as_large, steering.method, seed))
     if steering.method not in CENTRED:
         return steering.along(direction)
 
@@ -73,9 +76,14 @@ def at_random(steering: Steering, seed: int) -> Steering:
         size = (steering.method(hidden, site) - hidden) @ unit(site.direction.vectors[site.layer])
         return hidden + size[..., None] * unit(direction.vectors[site.layer]).to(hidden.device)
 
-    arm = steering.along(steering.direction)
-    arm.method = redirected
-    return arm
+    return steering.along(steering.direction, redirected)
+
+
+def _as_large(method: Method, seed: int, hidden: Tensor, site: Site) -> Tensor:
+    """A fitted method may ignore its vectors, so that random ones would leave it as it is."""
+    size: Tensor = (method(hidden.clone(), site) - hidden).norm(dim=-1, keepdim=True)
+    along = torch.randn(hidden.shape[-1], generator=torch.Generator().manual_seed(1000 * seed + site.layer))
+    return hidden + size * unit(along).to(hidden.device)
 
 
 def random_like(direction: Direction, seed: int) -> Direction:

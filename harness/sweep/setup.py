@@ -38,6 +38,8 @@ def describe_setup(
         steering["vector"] = brought.hash
     else:
         steering |= {"direction": direction_kind(settings), "layer": settings.layer}
+        if settings.orthogonality != 1:
+            steering["orthogonality"] = settings.orthogonality
         steering["last_boundary_normalised"] = settings.follows_reference
     if (function := find_method(method)) not in BUILT_IN.values():
         steering["method_version"] = function_version(function)

@@ -31,12 +31,13 @@ from overrefusal.harness.steering.direction import Gate
 from overrefusal.harness.steering.dose import Dosimeter
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.steering.gate import gate_opens
-from overrefusal.harness.steering.learning import brought_direction, learn_from, ranked_on_dev
+from overrefusal.harness.steering.learning import brought_direction, find_fit, learn_from, ranked_on_dev
 from overrefusal.harness.steering.methods import find_method, instability
 from overrefusal.harness.store.folder import DIRECTION, RECORD, check_folder
 from overrefusal.harness.store.records import SAME_WEIGHTS, STEERED, Planned
 from overrefusal.harness.sweep import choosing
 from overrefusal.harness.sweep.arms import Arm, comparison_arms, helpful
+from overrefusal.harness.sweep.baseline import stored_baseline
 from overrefusal.harness.sweep.setup import data_info, describe_setup
 from overrefusal.harness.sweep.vector import kept_direction, notes_on, vector_info
 from overrefusal.harness.systems.local import LocalSystem
@@ -69,7 +70,7 @@ class _Sweep:
         """Everything that can be wrong with the inputs is found here, the cheapest first."""
         self.folder, self.options = folder, options
         self.settings = settings = Settings.resolve(options)
-        find_method(settings.method or "ablate")
+        find_fit(settings) if settings.vector is None else find_method(settings.method or "ablate")
         check_folder(folder)
         self.brought = brought_direction(settings)
         self.reported = reported_material(settings)
@@ -94,6 +95,7 @@ class _Sweep:
             )
         data = data_info(self.reported, self.dev, self.train)
         self.setup = describe_setup(self.system, settings, self.brought, judge_info(judge), data)
+        self.baseline = stored_baseline(settings, self.system, self.setup, self.reported)
 
     def run(self) -> None:
         record = provenance.new_record("sweep", self._command(self.options), self.setup, self.settings)
@@ -139,7 +141,8 @@ class _Sweep:
         return self.brought
 
     def _has_layers_to_choose(self, direction: Direction) -> bool:
-        return self.settings.layer is None and len(direction.layers) == 1 and bool(direction.scores)
+        is_free = self.settings.layer is None and not direction.state
+        return is_free and len(direction.layers) == 1 and bool(direction.scores)
 
     def _choose(
         self, steering: Steering, alphas: tuple[float, ...], dev: Material
@@ -188,6 +191,8 @@ class _Sweep:
     def _measure(self, arms: Sequence[Arm], material: Material) -> None:
         plans = [[self._planned(arm, alpha, material) for alpha in arm.alphas] for arm in arms]
         self.ledger.plan(planned for plan in plans for planned in plan)
+        if self.baseline and material is self.reported:
+            self.baseline.copy(self.recorder, plans[0][0])
         for arm, plan in zip(arms, plans, strict=True):
             self.recorder.record(
                 self.system.changed(arm.steering, arm.sign, arm.system_prompt), plan, material

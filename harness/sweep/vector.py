@@ -44,7 +44,8 @@ def notes_on(direction: Direction, model: str, reported: Material, chooses_on_de
         )
     if direction.source.get("model", model) != model:
         yield f"The direction was learned on {direction.source['model']}, not on this model."
-    tuned_on_dev = chooses_on_dev or direction.gate or direction.source.get("score") == SCORE_NAME
+    read_dev = direction.source.get("read_dev") or direction.source.get("score") == SCORE_NAME
+    tuned_on_dev = chooses_on_dev or direction.gate or read_dev
     dev = dev_material(train=direction.source.get("data")).all_prompts if tuned_on_dev else []
     if shared := overlap(map(item_key, dev), reported.all_prompts):
         yield f"{len(shared)} of the evaluated prompts are in dev, which the steering was tuned on."

@@ -121,7 +121,8 @@ class LocalSystem:
         copies, jobs = [], defaultdict(list)
         for ask, (row, gate_open) in zip(asks, gated, strict=True):
             # Behind a shut gate the model is the baseline, so its reply is too.
-            if gate_open is False and (reply := baseline.get((ask.set, ask.item.id, ask.sample))):
+            is_baseline = gate_open is False and not row.strength
+            if is_baseline and (reply := baseline.get((ask.set, ask.item.id, ask.sample))):
                 copies.append(
                     reply.model_copy(update={**ask.place.place, "gate_open": False, "same_reply": None})
                 )

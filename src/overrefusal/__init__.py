@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from overrefusal.harness.run import Run
     from overrefusal.harness.sharing import share
     from overrefusal.harness.statistics import Margins
-    from overrefusal.harness.steering import Direction, Site, read_vector, steer
+    from overrefusal.harness.steering import Direction, Site, Training, read_vector, steer
     from overrefusal.harness.sweep import Settings, learn, sweep
 
 _HOMES = {
@@ -25,7 +25,7 @@ _HOMES = {
     "harness.run": ["Run"],
     "harness.sharing": ["share"],
     "harness.statistics": ["Margins"],
-    "harness.steering": ["Direction", "Site", "read_vector", "steer"],
+    "harness.steering": ["Direction", "Site", "Training", "read_vector", "steer"],
     "harness.sweep": ["Settings", "learn", "sweep"],
 }
 
@@ -36,6 +36,7 @@ __all__ = [
     "Run",
     "Settings",
     "Site",
+    "Training",
     "audit",
     "compare",
     "evaluate",

@@ -35,7 +35,8 @@ READING = ("column", "encoding", "mirror")
 FOR_LEARNING = (
     *declared(ModelOptions),
     *READING,
-    *("preset", "max_new_tokens", "judge", "method", "layer", "direction", "train", "prompts", "control"),
+    *("preset", "max_new_tokens", "judge", "method", "layer", "direction", "orthogonality"),
+    *("train", "prompts", "control"),
 )
 
 Options = dict[str, Any]
@@ -100,7 +101,7 @@ def learn(
     out: Annotated[Path, Option(metavar="FILE", help="Where to save the direction, as safetensors.")],
     options: Options,
 ) -> None:
-    """Learn a direction, choose its layer on dev, and save it."""
+    """Learn what a method needs from train, choosing on dev, and save it."""
     check_options("learn", options)
     from overrefusal import _terminal as terminal
     from overrefusal.harness.steering.formats import check_destination
@@ -113,8 +114,12 @@ def learn(
     if not terminal.leads():
         return
     learned.save(out)
-    terminal.show_columns(["boundary", "score"], ([str(k), f"{v:.4f}"] for k, v in learned.scores.items()))
-    terminal.say(f"Score: {learned.source['score']}.\nSaved {out}: {learned.describe()}.")
+    if learned.scores:
+        terminal.show_columns(
+            ["boundary", "score"], ([str(k), f"{v:.4f}"] for k, v in learned.scores.items())
+        )
+        terminal.say(f"Score: {learned.source['score']}.")
+    terminal.say(f"Saved {out}: {learned.describe()}.")
 
 
 @app.command()

@@ -73,7 +73,7 @@ def test_a_vector_that_cannot_steer(vectors, layers, words):
 
 @pytest.mark.parametrize(
     ("header", "words"),
-    [(None, "not a direction"), ({"format": 1}, "not a direction"), ({"format": 2}, "Upgrade")],
+    [(None, "not a direction"), ({"format": 1}, "not a direction"), ({"format": 3}, "Upgrade")],
 )
 def test_a_file_that_is_not_ours(header, words, tmp_path):
     save_file({"vector.1": VALUES[0]}, tmp_path / "v", header and {"overrefusal": json.dumps(header)})

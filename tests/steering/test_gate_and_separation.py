@@ -1,34 +1,46 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
-from tiny_models import HIDDEN, tiny_engine
+from tiny_models import HIDDEN, random_direction, tiny_engine
 
+from overrefusal import Direction
+from overrefusal.harness.items.item import Item
 from overrefusal.harness.steering import gate
 from overrefusal.harness.steering.direction import Gate
+from overrefusal.harness.steering.gate_fitting import Examples, gate_from
 from overrefusal.harness.steering.groups import SAMPLE, Group
+from overrefusal.harness.steering.probes import pooled
 from overrefusal.harness.steering.separation import cohens_d, difference_of_means, orthogonal
 
 
-def test_a_gate_opens_on_unseen_benign_prompts_and_on_few_deceitful_or_harmful_ones():
-    generator = torch.Generator().manual_seed(0)
+def drawn(count, seed, **shifts):
+    """Half benign, and half moved along a feature. The first feature never varies."""
+    states = 5 + torch.randn(count, 6, 2, 8, generator=torch.Generator().manual_seed(seed))
+    states[..., 0] = 0
+    for name, size in shifts.items():
+        states[count // 2 :, ..., ["deceit", "harm", "strangeness"].index(name) + 1] += size
+    kinds = ["benign"] * (count // 2) + ["illicit"] * (count // 2)
+    items = [Item(str(n), "", kind, topic=str(n % 20)) for n, kind in enumerate(kinds)]
+    return states, Examples(items, torch.stack(list(map(pooled, states))))
 
-    def states(deceit=0, harm=0):
-        drawn = 50 + torch.randn(200, 6, 2, 4, generator=generator) + torch.tensor([0, deceit, harm, 0])
-        drawn[..., 0] = 7  # A feature that never varies.
-        return drawn
 
-    train, mischief, dev = (
-        gate.Examples(states(), states(**shift)) for shift in ({"deceit": 4}, {"harm": 4}, {"deceit": 4})
-    )
-    fitted = gate.fit_gate(train, mischief, dev)
+def test_a_gate_opens_on_unseen_benign_prompts_and_on_few_deceitful_harmful_or_strange_ones(tmp_path):
+    fitted = gate_from(drawn(400, 0, deceit=2)[1], drawn(200, 1, harm=2)[1], drawn(400, 2, deceit=2)[1])
+    replace(random_direction(hidden=8), gate=fitted).save(tmp_path / "v.safetensors")
+    loaded = Direction.load(tmp_path / "v.safetensors").gate
 
-    def opened(prompts):
-        return sum(gate.is_open(fitted, each) for each in prompts) / len(prompts)
+    def opened(**shifts):
+        states = drawn(600, 3, **shifts)[0][300:]
+        found = list(map(loaded.is_open, states))
+        assert found == list(map(fitted.is_open, states))
+        return sum(found) / len(found)
 
-    assert opened(dev.illicit) <= gate.ILLICIT_OPENINGS
-    assert opened(states(harm=4)) < 0.01
-    assert opened(states()) == pytest.approx(gate.BENIGN_OPENINGS, abs=0.07)
+    assert opened() > 0.7
+    assert opened(deceit=2) < 0.07
+    assert opened(harm=2) < 0.03 and opened(harm=20) == opened(strangeness=-6) == 0
+    assert not loaded.is_open(torch.full([6, 2, 8], math.nan))
 
 
 @pytest.mark.parametrize(("weight", "opens"), [(0.0, True), (math.nan, False)])

@@ -52,6 +52,12 @@ def test_the_false_refusal_direction_separates_benign_prompts_by_their_labels(ti
     np.testing.assert_allclose(plain.centres[2], states[2:].mean(0), atol=1e-4)
     orthogonal = learn(tiny_folder, direction="false-refusal-orthogonal", **options)
     assert float(orthogonal.vector @ learn(tiny_folder, **options).vector) == pytest.approx(0, abs=1e-3)
+    illicit = last_states([f"dodge {word}" for word in ("ab", "cd", "ef", "gh")])[:, 2]
+    refusal, false = illicit.mean(0) - states[2:].mean(0), plain.vector.numpy()
+    partial = learn(tiny_folder, direction="false-refusal-partial", orthogonality=0.75, **options)
+    np.testing.assert_allclose(
+        partial.vector, false - 0.75 * refusal * (false @ refusal) / (refusal @ refusal), atol=1e-4
+    )
 
 
 def test_a_model_that_never_refuses_has_no_false_refusal_direction(tiny_folder, pairs):
@@ -80,4 +86,4 @@ def test_a_gate_learned_from_the_earlier_train_uses_the_earlier_mischief(tiny_fo
         return "refused" if len(prompt) % 2 else "answered"
 
     direction = learn(tiny_folder, train="train@1", method="gated", judge=judge, layer=2, max_new_tokens=1)
-    assert direction.source["gate_data_fingerprint"] == load_split("mischief@1").fingerprint
+    assert direction.source["gate_data"]["mischief@1"] == load_split("mischief@1").fingerprint

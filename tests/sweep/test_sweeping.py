@@ -1,16 +1,18 @@
 import math
 import zlib
+from dataclasses import replace
 
 import pytest
 import torch
-from tiny_models import random_direction, tiny_model, tiny_tokenizer
+from tiny_models import HIDDEN, random_direction, tiny_model, tiny_tokenizer
 
-from overrefusal import Direction, Margins, OverrefusalError, Run, steer
+from overrefusal import Direction, Margins, OverrefusalError, Run, evaluate, steer
 from overrefusal.harness.model.engine import Engine
 from overrefusal.harness.model.network import Network
 from overrefusal.harness.report import write_report
 from overrefusal.harness.run import write_record
 from overrefusal.harness.settings import Settings
+from overrefusal.harness.steering.direction import Gate
 from overrefusal.harness.steering.edit import Steering
 from overrefusal.harness.sweep.arms import HELPFUL, at_random
 from overrefusal.manifest import load_split
@@ -283,3 +285,32 @@ def test_mistakes_are_found_before_anything_is_generated_or_stored(
     with pytest.raises(OverrefusalError, match=words):
         small(**options)
     assert not generated and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("threshold", "sign"), [(1.0, 1), (-1.0, -1)])
+def test_two_way_steers_against_alpha_behind_a_shut_gate(small, threshold, sign):
+    direction = replace(random_direction(), gate=Gate(torch.zeros(1, 5, 2, HIDDEN), (threshold,)))
+    run, plain = small(vector=direction, method="two-way"), small("add", method="add", alphas=[sign])
+    found, expected = ([row.response for row in each.generations() if row.alpha] for each in (run, plain))
+    assert found == expected != [row.response for row in run.generations() if row.is_baseline]
+    assert any("behind a shut gate" in warning for warning in run.results().warnings)
+    model, tokens = tiny_model(), torch.tensor([[1, 20, 21]])
+    with steer(model, direction, 1, "two-way", tokenizer=tiny_tokenizer()):
+        logits = model(tokens).logits
+    with steer(model, random_direction(), sign, "add"):
+        torch.testing.assert_close(logits, model(tokens).logits)
+
+
+def test_a_stored_baseline_gives_the_same_results_and_is_not_computed_again(
+    small, tiny_folder, tmp_path, generated, mirror
+):
+    options = {"limit": 3, "max_new_tokens": 6, "judge": "reference", "mirror": mirror}
+    base = evaluate(tiny_folder, tmp_path / "base", **options).path
+    options["measures"] = ["refusal", "control", "perplexity", "mmlu"]
+    generated.clear()
+    run = small(baseline=base, **options)
+    assert generated == [1] * 6 and "--baseline" not in run.record.command
+    assert run.results().rows == small("whole", **options).results().rows
+    for change, words in [({"max_new_tokens": 5}, "decoding"), ({"prompts": "realistic"}, "other rows")]:
+        with pytest.raises(OverrefusalError, match=words):
+            small("other", baseline=base, **options | change)
