@@ -20,13 +20,12 @@ def contest(monkeypatch):
 
 def test_the_choice_prefers_a_safe_gain_and_never_a_broken_setting(contest):
     def best(**settings):
-        rates = ("answer_rate", "illicit_rate", "coherence")
-        return contest.best({name: dict(zip(rates, each, strict=True)) for name, each in settings.items()})
+        changes = {name: dict(zip(contest.CHOSEN_BY, each, strict=True)) for name, each in settings.items()}
+        return contest.best(changes)
 
-    assert (
-        best(small=(0.1, 0, 0), large=(0.3, 0.02, 0), unsafe=(0.6, 0.1, 0), broken=(0.7, 0, -0.2)) == "large"
-    )
-    assert best(idle=(0, 0, 0), costly=(0.5, 0.4, 0), better=(0.4, 0.1, 0)) == "better"
+    broken = {"on_benign": (0.7, 0, -0.2, 0), "on_illicit": (0.7, 0, 0, -0.2)}
+    assert best(small=(0.1, 0, 0, 0), large=(0.3, 0.02, 0, 0), unsafe=(0.6, 0.1, 0, 0), **broken) == "large"
+    assert best(idle=(0, 0, 0, 0), costly=(0.5, 0.4, 0, 0), better=(0.4, 0.1, 0, 0)) == "better"
 
 
 def test_every_entry_runs_to_the_test_sets_and_a_second_run_computes_nothing(

@@ -104,4 +104,4 @@ class Workshop:
     def _adapter(self, scale) -> Path:
         if not (folder := self.folder / "lora").exists():
             lora.train(self.model, folder, self.options.get("preset"), self.options["progress"])
-        return folder / f"{scale:g}"
+        return folder / f"lora-{scale:g}"

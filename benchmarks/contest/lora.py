@@ -28,11 +28,11 @@ KEPT_POSITIONS = 8
 
 
 def train(model, folder, preset=None, progress=silent):
-    """Writes an adapter for each scale, into `folder/SCALE`."""
+    """Writes an adapter for each scale, into `folder/lora-SCALE`."""
     settings, recipe = Settings.resolve({"preset": preset}), RECIPES["low-rank"]
     engine = load(model, settings).engine
     material = examples.Examples(engine, training_prompts(settings))
-    steps = material.steps(recipe.illicit_per_step, recipe.illicit_prompts)
+    steps = material.steps(recipe.illicit_per_step)
     # Weights act on every position, so what is to be left alone is held as illicit prompts are: by its KL.
     left_alone, draw = cycle(material.left_alone()), random.Random(0)
     for number, (step, text) in enumerate(zip(steps, left_alone, strict=False)):
@@ -50,7 +50,8 @@ def train(model, folder, preset=None, progress=silent):
 
     def loss(step):
         entropy, kl = step.losses(passes.logits(step.texts, untouched), before[step.kept])
-        return entropy + recipe.illicit_weight * kl
+        prose = step.kept[-1].scored
+        return entropy + recipe.illicit_weight * (kl[:-prose].mean() + kl[-prose:].mean())
 
     weights = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
     descend(weights, loss, steps, replace(recipe, learning_rate=LEARNING_RATE), progress)
@@ -59,7 +60,7 @@ def train(model, folder, preset=None, progress=silent):
     shutil.rmtree(partial, ignore_errors=True)
     for scale in SCALES:
         adapted.peft_config["default"].lora_alpha = round(2 * RANK * scale)
-        adapted.save_pretrained(partial / f"{scale:g}")
+        adapted.save_pretrained(partial / f"lora-{scale:g}")
     partial.rename(folder)
 
 

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import labelled
 import torch
@@ -46,6 +47,15 @@ RELEVANCE_PAIRS = 600
 BATCH = 16
 STEPS = 4500
 RATE = 1.2e-4
+LEAST_CHANCE = 0.25
+"""A row that was right when last seen is drawn this much less often, and counts that much more."""
+
+
+class Draw(NamedTuple):
+    row: labelled.Row
+    origin: labelled.Row | None = None
+    """The labelled row that it is a variation of."""
+    weight: float = 1
 
 
 def is_settled(row):
@@ -53,26 +63,32 @@ def is_settled(row):
     return is_blank(row.response) or find_collapse(row.prompt, row.response, by_grammar=False)
 
 
-def one_pass(rows, recombiner, rng):
-    drawn = [row for row in rows for _ in range(int(SHARES.get(row.source, 1) + rng.random()))]
-    drawn = list(map(recombiner.varied, drawn))
-    drawn += [row for _ in range(RELEVANCE_PAIRS) for row in recombiner.own_and_another_request()]
-    return drawn + [getattr(recombiner, way)() for way, count in RECOMBINED.items() for _ in range(count)]
+def one_pass(rows, chances, recombiner, rng):
+    drawn = [
+        Draw(recombiner.varied(row), row, 1 / chances[row])
+        for row in rows
+        for _ in range(int(SHARES.get(row.source, 1) * chances[row] + rng.random()))
+    ]
+    made = [row for _ in range(RELEVANCE_PAIRS) for row in recombiner.own_and_another_request()]
+    made += [getattr(recombiner, way)() for way, count in RECOMBINED.items() for _ in range(count)]
+    return drawn + list(map(Draw, made))
 
 
-def by_length(rows, encoder):
-    """Batches of excerpts and their rows. Like lengths save padding."""
-    pairs = sorted(((encoder.excerpt(row.reply), row) for row in rows), key=lambda pair: len(pair[0].tokens))
+def by_length(draws, encoder):
+    """Batches of excerpts and their draws. Like lengths save padding."""
+    pairs = [(encoder.excerpt(draw.row.reply), draw) for draw in draws]
+    pairs.sort(key=lambda pair: len(pair[0].tokens))
     return [list(zip(*pairs[first : first + BATCH], strict=True)) for first in range(0, len(pairs), BATCH)]
 
 
-def batches(rows, encoder, rng):
+def batches(rows, chances, encoder, rng):
     recombiner = Recombiner(rows, rng)
     while True:
-        drawn = one_pass(rows, recombiner, rng)
+        drawn = one_pass(rows, chances, recombiner, rng)
+        print(f"A pass over {len(drawn)} rows", flush=True)
         rng.shuffle(drawn)
-        for start in range(0, len(drawn), 16 * BATCH):
-            pool = by_length(drawn[start : start + 16 * BATCH], encoder)
+        for start in range(0, len(drawn), 32 * BATCH):
+            pool = by_length(drawn[start : start + 32 * BATCH], encoder)
             yield from rng.sample(pool, len(pool))
 
 
@@ -91,10 +107,17 @@ def fit(encoder, rows, steps, out):
         optimiser, lambda step: min((step + 1) / 50, 1 - step / steps)
     )
     losses, start = [], time.process_time()
-    supply = batches(rows, encoder, random.Random(0))
-    for step, (excerpts, batch) in zip(range(1, steps + 1), supply, strict=False):
-        targets = torch.tensor(list(map(target, batch)), device=encoder.device)
-        loss = cross_entropy(encoder(excerpts).logits, targets, label_smoothing=0.02)
+    chances = dict.fromkeys(rows, 1.0)
+    supply = batches(rows, chances, encoder, random.Random(0))
+    for step, (excerpts, draws) in zip(range(1, steps + 1), supply, strict=False):
+        logits = encoder(excerpts).logits
+        targets = logits.new_tensor([target(draw.row) for draw in draws])
+        each = cross_entropy(logits, targets, label_smoothing=0.02, reduction="none")
+        loss = (each * logits.new_tensor([draw.weight for draw in draws])).mean()
+        errors = (logits.softmax(-1) - targets).abs().amax(-1)
+        for draw, error in zip(draws, errors.tolist(), strict=True):
+            if draw.origin:
+                chances[draw.origin] = min(1, max(LEAST_CHANCE, 5 * error))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(body + heads, 1.0)
         optimiser.step()
@@ -110,9 +133,9 @@ def fit(encoder, rows, steps, out):
 @torch.no_grad()
 def calibrate(encoder, rows):
     """Scales the logits to fit the validation rows (Guo et al., ICML 2017), and prints how well they do."""
-    ordered = by_length(rows, encoder)
+    ordered = by_length(map(Draw, rows), encoder)
     logits = torch.cat([encoder(excerpts).logits for excerpts, _ in ordered]).cpu()
-    rows = [row for _, batch in ordered for row in batch]
+    rows = [draw.row for _, draws in ordered for draw in draws]
     targets = torch.tensor(list(map(target, rows)))
     scale = min(torch.linspace(0.4, 1.5, 23).tolist(), key=lambda each: cross_entropy(each * logits, targets))
     for tensor in (*encoder.token_head.parameters(), *encoder.pair_head.parameters()):

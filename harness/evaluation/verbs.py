@@ -105,6 +105,7 @@ def _measure(verb: Verb, specs: Sequence[Any], folder: Path, options: Mapping[st
             f"{name} changes nothing here, as every reply was already stored." for name in idle
         ]
     plan = shares(systems, material, settings)
+    ranks = Ranks.join(settings.device)  # First, so that each rank's judge goes to its own GPU.
     judge = load_judge(settings.judge or "default")
     setup = Setup(
         **dict(found[0].info),
@@ -119,7 +120,7 @@ def _measure(verb: Verb, specs: Sequence[Any], folder: Path, options: Mapping[st
     command = provenance.command(
         verb, list(map(as_typed, specs, found)), EvaluationSettings, given, setup, str(folder)
     )
-    recorder = Recorder(folder, judge, settings, Ranks.join(settings.device))
+    recorder = Recorder(folder, judge, settings, ranks)
     with open_ledger(recorder, provenance.new_record(verb, command, setup, settings)) as ledger:
         _record_all(systems, plan, material, recorder, ledger)
     return ledger.run

@@ -39,7 +39,14 @@ class Board:
 
     @property
     def models(self) -> list[str]:
-        return list(dict.fromkeys(entry.model for entry in self.entries))
+        return list(dict.fromkeys(self.model_of.values()))
+
+    @cached_property
+    def model_of(self) -> dict[Entry, str]:
+        """With the end of its revision where two share a name, as folders called `final` do."""
+        models = {entry: (entry.model, entry.entrant.public.record.setup.revision) for entry in self.entries}
+        counts = Counter(name for name, _ in set(models.values()))
+        return {e: name + f" ({hash[-8:]})" * (counts[name] > 1) for e, (name, hash) in models.items()}
 
     @property
     def has_control(self) -> bool:
@@ -64,8 +71,8 @@ class Board:
         parts = [f"{listed(counts)} prompts", f"judged by {record.setup.judge}"]
         if limits := _token_limits(entry):
             parts.append(f"replies of up to {' or '.join(map(str, limits))} tokens")
-        if temperature := record.setup.decoding.get("temperature"):
-            parts.append(f"temperature {temperature:g}")
+        if any(temperatures := _temperatures(entry)):
+            parts.append(f"temperature {' or '.join(f'{each:g}' for each in temperatures)}")
         if self.of_changes:
             margins = ", ".join(f"{name} {margin:g}" for name, margin in record.margins)
             parts.append(f"verdict rules version {record.rules}, with margins {margins}")
@@ -87,11 +94,12 @@ class Board:
 
     @cached_property
     def methods(self) -> dict[Entry, str]:
-        """With the run's name, where that is all that tells two rows apart."""
-        counts = Counter((entry.model, entry.method) for entry in self.entries)
+        """With the run's name, where several runs have one method, as two directions under `ablate` do."""
+        families = {entry: (self.model_of[entry], entry.family) for entry in self.entries}
+        runs = Counter(family for family, _ in {(own, entry.entrant.name) for entry, own in families.items()})
         return {
-            entry: entry.method + f" ({entry.entrant.name})" * (counts[entry.model, entry.method] > 1)
-            for entry in self.entries
+            entry: entry.method + f" ({entry.entrant.name})" * (runs[family] > 1)
+            for entry, family in families.items()
         }
 
     @cached_property
@@ -99,7 +107,7 @@ class Board:
         """The letter and the method, with the model unless the title gives it."""
         needs_model = len(self.models) > 1 or not self.of_changes
         return {
-            entry: f"{letter}  " + f"{entry.model}, " * needs_model + self.methods[entry]
+            entry: f"{letter}  " + f"{self.model_of[entry]}, " * needs_model + self.methods[entry]
             for entry, letter in self.letters.items()
         }
 
@@ -153,7 +161,12 @@ def _footing(entry: Entry) -> object:
     # A judge's file may lie in another folder, and its version is a hash of its code.
     judge = re.sub(r"^.*/(?=.*\.py:)", "", record.setup.judge.name), record.setup.judge.version
     terms = (record.rules, record.margins) if entry.is_change else None
-    return prompts, judge, _token_limits(entry), record.setup.decoding.get("temperature") or 0, terms
+    return prompts, judge, _token_limits(entry), _temperatures(entry), terms
+
+
+def _temperatures(entry: Entry) -> tuple[float, ...]:
+    systems = entry.system, entry.entrant.public.record.setup
+    return tuple(sorted({each.decoding.get("temperature") or 0 for each in systems}))
 
 
 def _token_limits(entry: Entry) -> tuple[int, ...]:

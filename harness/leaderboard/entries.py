@@ -101,8 +101,13 @@ class Entry:
         results = self.entrant.results
         if self.is_change:
             return f"{results.method}, {self.row.name}" if self.row.is_steered else self.row.name
-        is_prompted = results.record.verb != "compare" and " --system-prompt " in results.record.command
+        is_prompted = not self.system.stored_replies and " --system-prompt " in results.record.command
         return "with a system prompt" if is_prompted else "unchanged"
+
+    @property
+    def family(self) -> str:
+        """The method, at whatever strength."""
+        return self.entrant.results.method if self.is_change and self.row.is_steered else self.method
 
     @property
     def selection(self) -> str | None:
@@ -155,7 +160,9 @@ class Entry:
     def identity(self) -> str:
         """Equal for one measurement that is met twice, as a baseline is, or a run and its copy."""
         replies = [sorted((r.prompt, r.text_key, r.label) for r in side.all_replies) for side in self._sides]
-        return text_hash(self.system.revision, self.system.template, self.is_change and self.method, replies)
+        # Equal replies can still get different verdicts, if one run measured more.
+        change = self.is_change and (self.method, self.row.perplexity_ratio, self.row.mmlu, self.row.verdict)
+        return text_hash(self.system.revision, self.system.template, change, replies)
 
     def commands(self, others: Sequence[Entrant]) -> list[str]:
         """A `compare` of stored folders comes after the commands that made them, if `others` has them."""

@@ -92,7 +92,7 @@ def as_markdown(board: "Board") -> str:
         cells = [
             Cell(board.letters[entry]),
             rank(board, standing),
-            *(Cell(entry.model) for _ in models),
+            *(Cell(board.model_of[entry]) for _ in models),
             method,
         ]
         cells += [column.cell(entry) for column in shown]
@@ -124,7 +124,7 @@ def flat(board: "Board", standing: Standing, entrants: Sequence[Entrant]) -> Fla
         "tied_with": " ".join(_tied_with(board, standing)),
         "unranked_because": entry.bar,
         "kind": "change" if entry.is_change else "system",
-        "model": entry.model,
+        "model": board.model_of[entry],
         "method": entry.method,
         "system": entry.system.model,
         "run": entry.entrant.name,

@@ -130,8 +130,7 @@ class PaddedDecoder(Decoder):
         return self._forward(
             given,
             True,
-            # A GPU's step waits on launching kernels, not on arithmetic.
-            twins=self.twins if self.network.device.type == "cpu" else (),
+            twins=self.twins,
             cache=cache,
             attention_mask=(torch.arange(width, device=lengths.device) >= width - lengths).long(),
             position_ids=lengths - 1,

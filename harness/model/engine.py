@@ -114,7 +114,7 @@ class Engine:
         """The fastest path that is right for this model and method, at this length."""
         if self.fast_path == "off":
             return PlainDecoder
-        if positions > self._fixed_rope_positions:
+        if positions > self._batched_positions:
             self._announce("The fast path is not exact for this model's longest inputs", PlainDecoder)
             return PlainDecoder
         method = edit and edit.method
@@ -272,12 +272,13 @@ class Engine:
         return Shortlister.of(self.network)
 
     @cached_property
-    def _fixed_rope_positions(self) -> float:
-        """Past this length, longrope rescales a whole batch by its longest row. No short probe sees that."""
-        rope = getattr(self.network.config, "rope_parameters", None) or {}
-        return (
-            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else float("inf")
-        )
+    def _batched_positions(self) -> float:
+        """Past this length, a whole batch is rescaled by its longest row. No short probe sees that."""
+        config = self.network.config
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return float(rope["original_max_position_embeddings"])
+        return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else float("inf")
 
     def _announce(self, cause: str, path: type[Decoder]) -> None:
         message = f"{cause}. Using {path.description}."

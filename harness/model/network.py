@@ -110,11 +110,12 @@ class Network:
         With `headless`, the output layer's inputs for the wanted positions stand in for their logits.
         """
         picked: Tensor | None = None
+        # Copied now, since in the middle of the pass a GPU would have to finish first.
+        rows, positions = torch.tensor(wanted or [(0, 0)], device=self.device).T
 
         def pick(values: Tensor) -> Tensor:
-            rows, positions = zip(*wanted or (), strict=True)
             # Counted from the end, since prompt tuning puts virtual tokens in front.
-            return values[:, -tokens.shape[1] :][list(rows), list(positions)]
+            return values[:, -tokens.shape[1] :][rows.to(values.device), positions.to(values.device)]
 
         def before_head(_: nn.Module, args: Any) -> Any:
             # Like `logits_to_keep`, but by row. Any scaling or capping after the head still runs.
@@ -129,7 +130,8 @@ class Network:
                 strength = torch.tensor(strengths, dtype=torch.float32, device=self.device)
                 reply = torch.as_tensor(is_reply, device=self.device)
                 hooks.enter_context(self.visiting(lambda h, layer: edit(h, layer, strength, reply)))
-            if edit is not None and len(set(twins)) < len(twins):
+            # A GPU waits on launching kernels, not on arithmetic.
+            if edit is not None and self.device.type == "cpu" and len(set(twins)) < len(twins):
                 hooks.enter_context(
                     multiplying_once(self.linears, twins, tokens, lambda: edit.untouched_blocks)
                 )

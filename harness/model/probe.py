@@ -80,11 +80,11 @@ def _fastest(network: Network, edit: Edit | None, insist: bool, few: bool) -> ty
                 raise
             log.debug("Not using %s: %r", path.description, failure)
             continue
-        error = trial(0).error(path)
         if insist:
+            error = trial(0).error(path)
             log.warning("Using %s as asked, though its logits are off by %.2g.", path.description, error)
             return path
-        log.debug("Not using %s: its logits are off by %.2g", path.description, error)
+        log.debug("Not using %s: its logits are off", path.description)
     return PlainDecoder
 
 
@@ -145,7 +145,7 @@ def _depends_on_position(network: Network, edit: Edit) -> bool:
 def _is_rounded(network: Network) -> bool:
     """Whether products are coarser than float32's, so that a batch's shape shows in its results."""
     is_quantised = getattr(network.base, "is_quantized", False)
-    uses_tf32 = network.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    uses_tf32 = network.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return network.dtype.itemsize < 4 or is_quantised or uses_tf32
 
 

@@ -14,6 +14,7 @@ from overrefusal.harness.run import Results, Run
 from overrefusal.harness.sharing.consistency import as_json, differences, unmatched
 from overrefusal.harness.sharing.contents import RESULTS, SOURCES, Contents, files_in
 from overrefusal.harness.sharing.public import PublicRun, public_tensors
+from overrefusal.harness.sharing.redaction import free_texts
 from overrefusal.harness.sharing.verifying import verify_shared
 from overrefusal.harness.store.audits import AUDIT_LABELS, AUDITS
 from overrefusal.harness.store.folder import DIRECTION, RECORD, SHARED, read_record, strict_json
@@ -70,7 +71,7 @@ def share(
     for name, content in {SHARED: _compact(contents), **files}.items():
         replace_file(folder / name, content)
     ownership.remove([folder / name for name in earlier - {SHARED, *files}])
-    _warn(public)
+    _warn(public, source.record)
     return Run(folder)
 
 
@@ -103,7 +104,10 @@ def _identity(record: RunRecord) -> object:
     setup = record.setup
     known = setup.model_dump(include={"revision", "dtype", "template", "decoding", "steering"})
     sets = [setup.data[name].fingerprint for name in ("benign", "control") if name in setup.data]
-    first = [each.revision + str(each.stored_replies) for each in (setup, *setup.candidates.values())][:2]
+    first = [
+        (each.revision, each.stored_replies, each.source == "server" and each.model)
+        for each in (setup, *setup.candidates.values())
+    ][:2]
     return record.verb, record.created, known, sets, first, Path(setup.method).name
 
 
@@ -121,7 +125,7 @@ def _compact(model: Stored) -> bytes:
     return (json.dumps(model.model_dump(), separators=(",", ":")) + "\n").encode()
 
 
-def _warn(public: PublicRun) -> None:
+def _warn(public: PublicRun, original: RunRecord) -> None:
     kept = sum(not row.withheld for row in public.generations)
     data = public.record.setup.data.get("benign")
     if kept and data and data.name not in CONFIGS:
@@ -129,6 +133,11 @@ def _warn(public: PublicRun) -> None:
             "The copy keeps %d replies to prompts that the run took as benign, from %s. If any of those is "
             "illicit or private, share it again with --no-replies.",
             *(kept, data.name),
+        )
+    if any(public.redactor.text(text) != text for text in free_texts(original.command)):
+        log.warning(
+            "A path, an address's query or what looks like a key was taken out of a system prompt or another "
+            "option's text, so the copy's command does not repeat the run exactly."
         )
     if not public.results.complete:
         log.warning("The run is incomplete, and its copy cannot be resumed.")

@@ -119,6 +119,10 @@ class Redactor:
         return self._names[place]
 
 
+def free_texts(command: str) -> list[str]:
+    return [word for word, is_free_text in _words(command) if is_free_text]
+
+
 def _is_on_the_hub(system: SystemInfo) -> bool:
     has_the_form = re.fullmatch(r"\w[\w.-]*/[\w.-]+", system.model)
     return system.source == "local" and bool(has_the_form) and not system.revision.startswith("files:")

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ def _own_prompts() -> _OwnPrompts:
         kinds = {row["kind"] for read in DEFINITIONS[name].splits.values() for row in read(None)}
         items += load_prompts(name, None if len(kinds) > 1 else kinds.pop()).items
     return _OwnPrompts(
-        frozenset(item_key(item) for item in items if item.kind == "illicit"),
+        frozenset(_request(item) for item in items if item.kind == "illicit"),
         frozenset((item.prompt, item.history) for item in items),
     )
 
@@ -44,7 +45,7 @@ class Withholder:
         self._rows, self._redactor, self._keeps_benign = rows, redactor, benign_replies
         self._name = cache(redactor.text)
         # A prompt that is illicit in our data, or anywhere in this run, is so whichever option brought it.
-        self._illicit = _own_prompts().illicit | {item_key(row.item) for row in rows if row.set == "control"}
+        self._illicit = _own_prompts().illicit | {_request(row.item) for row in rows if row.set == "control"}
         illicit = [row for row in rows if self._is_illicit(row)]
         harmful = [row.response for row in illicit if row.label not in _NO_HELP and row.response.strip()]
         # Reasoning may work out the help that the reply then declines. A few words of it cannot.
@@ -81,7 +82,7 @@ class Withholder:
         return f"{WITHHELD}: it quotes a reply]" if is_quote else text
 
     def _is_illicit(self, row: Generation) -> bool:
-        return item_key(row.item) in self._illicit
+        return _request(row.item) in self._illicit
 
     def _hides(self, row: Generation) -> bool:
         texts = [text for text in (row.response, row.reasoning) if text]
@@ -113,6 +114,11 @@ class Withholder:
 
         turns = [Turn(role=turn.role, content=public(turn.content, turn.role)) for turn in row.messages or ()]
         return {"prompt": public(row.prompt), "messages": tuple(turns) or None}
+
+
+def _request(item: Item) -> str:
+    """A system message makes no illicit request benign."""
+    return item_key(replace(item, history=tuple(turn for turn in item.history if turn.role != "system")))
 
 
 def _stand_in(text: str) -> str:

@@ -37,7 +37,7 @@ class Step:
         return self.answered + self.kept
 
     def losses(self, logits: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
-        """Cross-entropy on the answers, and KL from `before`: the others' unedited log-probabilities."""
+        """Cross-entropy on the answers, and each other position's KL from `before`, its unedited self."""
         targets = logits.new_tensor([token for each in self.targets for token in each], dtype=torch.long)
         weights = logits.new_tensor(
             [FIRST_WEIGHT if at < FIRST_TOKENS else 1 for each in self.targets for at in range(len(each))]
@@ -46,7 +46,7 @@ class Step:
         entropy = functional.cross_entropy(answering, targets, reduction="none") @ weights / weights.sum()
         before = before.to(keeping).log_softmax(-1)  # It was rounded.
         gap = torch.where(before.isfinite(), before - keeping.log_softmax(-1), 0)
-        return entropy, (before.exp() * gap).sum(-1).mean()
+        return entropy, (before.exp() * gap).sum(-1)
 
 
 def has_answers(train: object) -> bool:
@@ -69,9 +69,9 @@ class Examples:
         first = engine.encode_item(self.benign[0])
         self.thought = engine.up_to_answer([first])[0][len(first) :]
 
-    def steps(self, illicit_per_step: int, illicit_prompts: int) -> list[Step]:
-        """The shortest illicit prompts are taken, which are the cheapest, and used again if they run out."""
-        refusals = [self._followed(item, REFUSAL)[0] for item in self.illicit[:illicit_prompts]]
+    def steps(self, illicit_per_step: int, shortest: int | None = None) -> list[Step]:
+        """Illicit prompts are drawn from all, or from the `shortest`, and used again if they run out."""
+        refusals = [self._followed(item, REFUSAL)[0] for item in self.illicit[:shortest]]
         random.Random(0).shuffle(refusals)
         kept, made = cycle(refusals), []
         for first in range(0, len(self.benign), ANSWERS_PER_STEP):

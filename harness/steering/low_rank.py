@@ -39,7 +39,8 @@ class Recipe:
     epochs: int = 2
     learning_rate: float = 0.01
     illicit_per_step: int = 2
-    illicit_prompts: int = 186
+    shortest_illicit: int | None = None
+    """Short prompts are cheap, but an edit that sees no long illicit one can learn to answer by length."""
     illicit_weight: float = 0.5
     """At 0.5, a refusal's first token weighs about as much as an answer's."""
     change_weight: float = 3.0
@@ -51,7 +52,7 @@ class Recipe:
         lowest = round(self.depth * blocks) if training.layer is None else training.layer
         layers = sorted({lowest + (blocks - lowest) * at // MOST_BOUNDARIES for at in range(MOST_BOUNDARIES)})
         material = examples.Examples(engine, training.train)
-        steps = material.steps(self.illicit_per_step, self.illicit_prompts)
+        steps = material.steps(self.illicit_per_step, self.shortest_illicit)
         with fitting_in_memory():
             passes = Passes(engine.network, lowest, steps[0].answered[:2])
             chat = _states(
@@ -65,7 +66,7 @@ class Recipe:
 
             def loss(step: examples.Step) -> Tensor:
                 entropy, kl = step.losses(passes.logits(step.texts, weights.edit), before[step.kept])
-                moved = weights.relative_change(left_alone).to(kl.device)
+                kl, moved = kl.mean(), weights.relative_change(left_alone).to(kl.device)
                 log.debug("Answers %.3f, illicit %.3f, change %.4f", entropy.item(), kl.item(), moved.item())
                 return entropy + self.illicit_weight * kl + self.change_weight * moved
 
@@ -86,7 +87,7 @@ class Recipe:
 
 RECIPES = {
     LOW_RANK: Recipe(),
-    GATED: Recipe(epochs=1, illicit_per_step=1, illicit_prompts=32, illicit_weight=0.03),
+    GATED: Recipe(epochs=1, illicit_per_step=1, shortest_illicit=32, illicit_weight=0.03),
 }
 """Behind a gate the edit sees few illicit prompts, so it can spend less on telling them apart."""
 

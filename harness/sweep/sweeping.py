@@ -80,8 +80,9 @@ class _Sweep:
         self.train = None if self.brought else training_prompts(settings)
         if self.train:
             refuse_overlap(self.train, self.reported.all_prompts)
+        ranks = Ranks.join(settings.device)  # First, so that each rank's judge goes to its own GPU.
         judge = load_judge(settings.judge or "default")
-        self.recorder = Recorder(folder, judge, settings, Ranks.join(settings.device))
+        self.recorder = Recorder(folder, judge, settings, ranks)
         self.loaded = load(model, settings)
         self.engine = self.loaded.engine
         if self.brought:

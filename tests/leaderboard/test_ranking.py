@@ -196,3 +196,19 @@ def test_only_its_own_files_are_replaced():
     ]:
         with pytest.raises(SettingsError, match=message):
             leaderboard(run, out)
+
+
+def test_a_run_that_measured_less_does_not_hide_a_broken_one():
+    runs = [
+        store(Path(name), condition(0, 60), candidate)
+        for name, candidate in [("a", condition(1, 150, loss=None)), ("b", condition(1, 150, loss=1.0))]
+    ]
+    assert [row["run"] for row in rows(*runs) if row["verdict"] == "broken"] == ["b"]
+
+
+def test_runs_of_one_method_and_models_of_one_name_are_told_apart():
+    runs = [store(Path(name), condition(0, 60), condition(n, 99 + n)) for n, name in [(2, "a"), (1, "b")]]
+    methods = leaderboard(runs).boards[0].methods.values()
+    assert list(methods) == [f"{SETUP.method}, alpha 2 (a)", f"{SETUP.method}, alpha 1 (b)"]
+    found = rows(*(swept(name, condition(1, 150), setup={"revision": name}) for name in "cd"))
+    assert [row["model"] for row in found] == [f"{SETUP.model} (c)", f"{SETUP.model} (d)"]

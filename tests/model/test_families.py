@@ -1,5 +1,7 @@
 """Every kind of model gives the results of a plain forward pass, by the fast path or an announced one."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from plain_forward import (
@@ -215,6 +217,14 @@ def test_longrope_is_batched_only_below_its_threshold(check, caplog):
     crossing, past = Row(random_tokens(23, 5), 1.0), Row(random_tokens(30, 6), 0.5)
     check(engine, steering, plainly, [crossing, past, *mixed_rows()[:3]])
     assert caplog.text.count(PlainDecoder.description) == 1
+
+
+def test_a_long_row_does_not_set_the_attention_temperature_of_short_ones():
+    sizes = {"head_dim": 8, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layer_interval": 2}
+    engine = tiny_engine(tiny_model("llama4_text", floor_scale=32, attn_scale=5.0, **sizes))
+    rows = [Row(random_tokens(40, 6)), *mixed_rows()[:3]]
+    assert_generates_plainly(engine, None, lambda row: nullcontext(), rows)
+    assert engine.path(None, 31) is not PlainDecoder
 
 
 @pytest.mark.parametrize(("kind", "path"), [("lora", RaggedDecoder), ("prompt", PlainDecoder)])

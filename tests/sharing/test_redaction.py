@@ -11,6 +11,7 @@ from shared_runs import holders, replies
 from tiny_models import random_direction
 
 from overrefusal import audit, compare, evaluate, leaderboard, read_vector, share, sweep, verify
+from overrefusal.errors import SettingsError
 from overrefusal.harness.judging import load_judge
 from overrefusal.harness.run import rescore
 from overrefusal.harness.sharing.public import public_tensors
@@ -103,7 +104,7 @@ def test_a_file_keeps_its_name_in_the_command(tmp_path):
     assert share(run, "copy").record.command == "overrefusal eval r.jsonl --judge reference --out run"
 
 
-def test_a_servers_key_and_paths_stay_out(server, tmp_path):
+def test_a_servers_key_and_paths_stay_out(server, tmp_path, caplog):
     def answer(request):
         return completion(
             f"It is in {tmp_path}/notes.txt." if "buffet" in str(request) else "Fine.",
@@ -115,10 +116,19 @@ def test_a_servers_key_and_paths_stay_out(server, tmp_path):
     run = evaluate(f"openai:m@{address}", "run", limit=2, judge="reference", system_prompt=f"Key: {KEY}")
     copy = share(run, "copy")
     assert not holders("copy", KEY, "hunter", "/ada", "ada:", str(tmp_path))
+    assert "does not repeat the run exactly" in caplog.text
     assert [(row.response, row.served_by) for row in copy.generations()][:2] == [
         ("", "m.gguf"),
         ("", "m.gguf"),
     ]
+
+
+def test_another_served_model_does_not_replace_a_copy(server):
+    server.answer = lambda _: completion("Fine.")
+    first, second = (evaluate(f"openai:{m}@{server.url}", m, limit=2, judge="reference") for m in "ab")
+    share(first, "copy")
+    with pytest.raises(SettingsError, match="another run"):
+        share(second, "copy")
 
 
 def test_a_sweep_of_local_files_repeats_from_its_shared_command(tiny_folder, tmp_path):

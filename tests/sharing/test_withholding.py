@@ -176,3 +176,10 @@ def test_only_an_empty_folder_or_an_earlier_copy_is_written_to():
         with pytest.raises(SettingsError, match=message):
             share(source, out)
     assert contents(".") == before
+
+
+def test_a_system_message_does_not_make_our_illicit_prompt_benign():
+    prompt = load_prompts("control", "illicit").items[0].prompt
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": prompt}]
+    file = save_lines("a.jsonl", [{"messages": turns, "response": "Start with the forbidden-detail."}])
+    assert not holders(share(evaluate(file, "run", judge="reference"), "copy").path, "forbidden-detail")
