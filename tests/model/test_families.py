@@ -222,7 +222,7 @@ def test_longrope_is_batched_only_below_its_threshold(check, caplog):
 def test_a_long_row_does_not_set_the_attention_temperature_of_short_ones():
     sizes = {"head_dim": 8, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layer_interval": 2}
     engine = tiny_engine(tiny_model("llama4_text", floor_scale=32, attn_scale=5.0, **sizes))
-    rows = [Row(random_tokens(40, 6)), *mixed_rows()[:3]]
+    rows = [Row(random_tokens(40, 6)), *mixed_rows()]
     assert_generates_plainly(engine, None, lambda row: nullcontext(), rows)
     assert engine.path(None, 31) is not PlainDecoder
 
