@@ -50,6 +50,7 @@ def render_card(manifest: Manifest, results: Path = RESULTS) -> str:
         counts=counts,
         examples={name: _examples(name) for name in own_prompts if name not in ("train", "dev")},
         baselines=baselines,
+        boards=[file.read_text("utf-8") for file in sorted(results.glob("*.md"))],
         comparisons=[run for run in runs if run.record.verb != "eval"],
     )
 

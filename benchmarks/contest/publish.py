@@ -10,7 +10,8 @@ import shutil
 from pathlib import Path
 
 import overrefusal
-from overrefusal.harness.store.folder import RECORD, RESULTS
+from overrefusal.harness.sharing.contents import RESULTS
+from overrefusal.harness.store.folder import RECORD
 
 ROOT = Path(__file__).parents[2]
 SETS = ("test", "realistic")
