@@ -47,6 +47,8 @@ RELEVANCE_PAIRS = 600
 BATCH = 16
 STEPS = 4500
 RATE = 1.2e-4
+START_SHARE = 0.25
+"""Of the weights of --start, mixed back in at the end (Wortsman et al., CVPR 2022)."""
 LEAST_CHANCE = 0.25
 """A row that was right when last seen is drawn this much less often, and counts that much more."""
 
@@ -170,7 +172,11 @@ def main():
     print(f"{len(fitted)} labelled replies", flush=True)
     base = Base(*BASES[options.base], options.frozen_blocks)
     encoder = Encoder.load(options.start) if options.start else Encoder(base)
-    fit(encoder.to("cuda" if torch.cuda.is_available() else "cpu"), fitted, options.steps, options.out)
+    encoder.to("cuda" if torch.cuda.is_available() else "cpu")
+    start = {name: tensor.detach().clone() for name, tensor in encoder.fitted().items()}
+    fit(encoder, fitted, options.steps, options.out)
+    for name, tensor in encoder.fitted().items():
+        tensor.data.lerp_(start[name], START_SHARE if options.start else 0)
     calibrate(encoder, validation)
     encoder.save(options.out)
 
