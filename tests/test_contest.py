@@ -55,3 +55,13 @@ def test_every_entry_runs_to_the_test_sets_and_a_second_run_computes_nothing(
     monkeypatch.setattr(Engine, "__init__", None)
     contest.main(command)
     assert table and capsys.readouterr().out.partition("failures fixed")[2] == table
+
+
+def test_the_published_runs_verify_and_the_pages_show_them(contest):
+    import publish
+
+    results = publish.ROOT / "results"
+    for path, text in publish.pages(publish.ROOT, publish.boards(results)).items():
+        assert (publish.ROOT / path).read_text() == text, path
+    for run in map(Run, publish.runs_in(results)):
+        assert not any(row.response for row in run.generations() if row.set == "control")
