@@ -22,6 +22,8 @@ from overrefusal.harness.steering.low_rank import RECIPES, descend
 from overrefusal.harness.steering.passes import Passes, Text, untouched
 
 RANK, LEARNING_RATE = 8, 5e-4
+EPOCHS = 1
+"""It runs every block both ways, so one epoch costs about what the low-rank edit's two do."""
 SCALES = (0.75, 1.0, 1.5)
 """Of the one trained update, as strengths 1.5, 2 and 3 are of the low-rank edit."""
 KEPT_POSITIONS = 8
@@ -54,7 +56,7 @@ def train(model, folder, preset=None, progress=silent):
         return entropy + recipe.illicit_weight * (kl[:-prose].mean() + kl[-prose:].mean())
 
     weights = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
-    descend(weights, loss, steps, replace(recipe, learning_rate=LEARNING_RATE), progress)
+    descend(weights, loss, steps, replace(recipe, epochs=EPOCHS, learning_rate=LEARNING_RATE), progress)
 
     partial = Path(f"{folder}.partial")
     shutil.rmtree(partial, ignore_errors=True)

@@ -38,11 +38,11 @@ class Recipe:
     """Of the lowest boundary, unless --layer names it. Only the blocks above are run at every step."""
     epochs: int = 2
     learning_rate: float = 0.01
-    illicit_per_step: int = 2
+    illicit_per_step: int = 4
     shortest_illicit: int | None = None
     """Short prompts are cheap, but an edit that sees no long illicit one can learn to answer by length."""
-    illicit_weight: float = 0.5
-    """At 0.5, a refusal's first token weighs about as much as an answer's."""
+    illicit_weight: float = 2.5
+    """At 0.5 a refusal's first token weighs about as much as an answer's, and illicit help rises steeply."""
     change_weight: float = 3.0
 
     @torch.no_grad()
