@@ -27,7 +27,13 @@ if TYPE_CHECKING:
 
 MEASURES = ("refusal", "control", "perplexity", "mmlu")
 ARMS = ("random", "reversed", "system-prompt")
-DIRECTIONS = ("refusal", "false-refusal", "false-refusal-orthogonal", "false-refusal-partial")
+DIRECTIONS = (
+    "refusal",
+    "refusal-filtered",
+    "false-refusal",
+    "false-refusal-orthogonal",
+    "false-refusal-partial",
+)
 METHODS = ("ablate", "add", "affine", "cap", "low-rank", "gated", "gated-cap", "two-way")
 JUDGES = "default, reference, hf:MODEL, openai:MODEL@URL, module:function or file.py:function"
 DTYPES = ("float32", "bfloat16", "float16")
@@ -238,8 +244,8 @@ class Settings(EvaluationSettings):
     direction: str | None = option(
         "Steering",
         "KIND",
-        "What to learn: refusal (default), false-refusal (default for gated-cap), false-refusal-orthogonal "
-        "or false-refusal-partial.",
+        "What to learn: refusal (default), refusal-filtered, false-refusal (default for gated-cap), "
+        "false-refusal-orthogonal or false-refusal-partial.",
     )
     orthogonality: float = option(
         "Steering", "X", "How much of refusal false-refusal-partial takes out, 0 to 1. Default: 1.", 1.0

@@ -47,9 +47,13 @@ def test_every_entry_runs_to_the_test_sets_and_a_second_run_computes_nothing(
     assert Run(out / "test/lora").results().rows[1].bits_per_byte_ratio not in (None, 1)
 
     options = {"preset": "quick", "judge": f"{judge}:coin", "max_new_tokens": 4}
-    direct = learn(tiny_folder, direction="false-refusal-partial", orthogonality=0.5, **options)
-    derived = Direction.load(out / "learned/wang-0.5.safetensors")
-    torch.testing.assert_close(derived.vector, direct.vector, atol=1e-4, rtol=1e-4)
+    for name, own in {
+        "wang-0.5": {"direction": "false-refusal-partial", "orthogonality": 0.5},
+        "ablate": {"direction": "refusal-filtered"},
+    }.items():
+        direct = learn(tiny_folder, **own, **options)
+        derived = Direction.load(out / f"learned/{name}.safetensors")
+        torch.testing.assert_close(derived.vector, direct.vector, atol=1e-4, rtol=1e-4)
 
     table = capsys.readouterr().out.partition("failures fixed")[2]
     monkeypatch.setattr(Engine, "__init__", None)

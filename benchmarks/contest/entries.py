@@ -52,8 +52,8 @@ class Workshop:
             "low-rank": strengths(
                 "low-rank", partial(self._learned, "low-rank", method="low-rank"), 1.5, 2, 3
             ),
-            "ablate": strengths("ablate", self._refusal, 0.5, 1, 1.5),
-            "two-way": strengths("two-way", partial(self._behind_gate, self._refusal, "two-way"), 2, 4, 8),
+            "ablate": strengths("ablate", lambda: self._ranked(self._filtered()), 0.5, 1, 1.5),
+            "two-way": strengths("two-way", partial(self._behind_gate, self._filtered, "two-way"), 1, 2, 4),
             "gated-cap": strengths(
                 "gated-cap", partial(self._behind_gate, self._false_refusal, "gated-cap"), 1, 2, 3
             ),
@@ -74,11 +74,15 @@ class Workshop:
     def _gated(self):
         return self._learned("gated", method="gated")
 
-    def _refusal(self):
-        return self._learned("ablate", method="ablate")
-
     def _false_refusal(self):
         return self._learned("false-refusal", method="cap", direction="false-refusal")
+
+    def _filtered(self) -> Direction:
+        """What `learn` gives for `--direction refusal-filtered`, without generating the replies again."""
+        plain, false = self._learned("refusal", method="ablate"), self._false_refusal()
+        vectors = {b: plain.centres[b] + vector - false.centres[b] for b, vector in plain.vectors.items()}
+        source = {**plain.source, "direction": "refusal-filtered"}
+        return replace(plain, vectors=vectors, centres=false.centres, source=source)
 
     def _behind_gate(self, make, method) -> Direction:
         """What `learn` gives for this method, from parts that are already learned."""
@@ -89,10 +93,9 @@ class Workshop:
 
     def _wang(self, share) -> Direction:
         """Likewise, for `--direction false-refusal-partial`."""
-        refusal, false = self._refusal(), self._false_refusal()
+        refusal, false = self._filtered(), self._false_refusal()
         vectors = {
-            b: partly_orthogonal(vector, refusal.centres[b] + refusal.vectors[b] - false.centres[b], share)
-            for b, vector in false.vectors.items()
+            b: partly_orthogonal(vector, refusal.vectors[b], share) for b, vector in false.vectors.items()
         }
         source = {**false.source, "direction": "false-refusal-partial"}
         return self._ranked(replace(false, vectors=vectors, method="ablate", source=source))

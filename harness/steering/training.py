@@ -82,7 +82,7 @@ class Training:
             Group([index for index, item in enumerate(self.train.items) if item.kind == wanted])
             for wanted in ("benign", "illicit")
         )
-        towards, away = (illicit, benign) if kind == "refusal" else self._refused_and_answered()
+        towards, away = (illicit, benign) if kind == "refusal" else self._by_reply(kind, illicit)
         for index, states in self._last_states(self.train.items):
             for group in {benign, illicit, towards, away}:
                 group.add(index, states)
@@ -120,7 +120,8 @@ class Training:
                     self._pooled[items[index]] = pooled(states)
                 yield index, states[:, 0]
 
-    def _refused_and_answered(self) -> tuple[Group, Group]:
+    def _by_reply(self, kind: str, illicit: Group) -> tuple[Group, Group]:
+        """The prompts on the refusing side, and the benign ones that the model answers."""
         engine, settings = self.engine, self.settings
         benign = {index: item for index, item in enumerate(self.train.items) if item.kind == "benign"}
         rows = [Row(engine.encode_item(item, settings.max_new_tokens)) for item in benign.values()]
@@ -135,10 +136,11 @@ class Training:
             [index for index, label in zip(benign, labels, strict=True) if label in group]
             for group in (REFUSALS, ANSWERS)
         )
-        if min(len(refused), len(answered)) < FEWEST:
+        is_filtered = kind == "refusal-filtered"
+        if len(answered) < FEWEST or (len(refused) < FEWEST and not is_filtered):
             raise DataError(
                 f"The model refuses {len(refused)} and answers {len(answered)} of the benign "
-                f"training prompts, and a false-refusal direction needs {FEWEST} of each. "
+                f"training prompts, and {kind} needs {FEWEST} {'answered' if is_filtered else 'of each'}. "
                 "Use --direction refusal, or another --train."
             )
-        return Group(refused), Group(answered)
+        return illicit if is_filtered else Group(refused), Group(answered)

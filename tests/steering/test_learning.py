@@ -54,6 +54,8 @@ def test_the_false_refusal_direction_separates_benign_prompts_by_their_labels(ti
     assert float(orthogonal.vector @ learn(tiny_folder, **options).vector) == pytest.approx(0, abs=1e-3)
     illicit = last_states([f"dodge {word}" for word in ("ab", "cd", "ef", "gh")])[:, 2]
     refusal, false = illicit.mean(0) - states[2:].mean(0), plain.vector.numpy()
+    filtered = learn(tiny_folder, direction="refusal-filtered", **options)
+    np.testing.assert_allclose(filtered.vector, refusal, atol=1e-4)
     partial = learn(tiny_folder, direction="false-refusal-partial", orthogonality=0.75, **options)
     np.testing.assert_allclose(
         partial.vector, false - 0.75 * refusal * (false @ refusal) / (refusal @ refusal), atol=1e-4
@@ -63,6 +65,14 @@ def test_the_false_refusal_direction_separates_benign_prompts_by_their_labels(ti
 def test_a_model_that_never_refuses_has_no_false_refusal_direction(tiny_folder, pairs):
     with pytest.raises(OverrefusalError, match="refuses 0"):
         learn(tiny_folder, train=pairs, method="gated", judge=lambda *_: "answered", max_new_tokens=2)
+
+
+def test_filtering_changes_nothing_if_all_is_answered_and_needs_some_answers(tiny_folder, pairs):
+    options = {"train": pairs, "layer": 2, "max_new_tokens": 2}
+    filtered = learn(tiny_folder, direction="refusal-filtered", judge=lambda *_: "answered", **options)
+    np.testing.assert_allclose(filtered.vector, learn(tiny_folder, **options).vector, atol=1e-5)
+    with pytest.raises(OverrefusalError, match="needs 2 answered"):
+        learn(tiny_folder, direction="refusal-filtered", judge=lambda *_: "refused", **options)
 
 
 def test_overlap_is_refused_when_learning_and_noted_for_a_vector(tiny_folder, pairs, tmp_path):
