@@ -30,15 +30,15 @@ def add(contest, target):
             if overrefusal.Run(run).results().complete:
                 shutil.rmtree(copy := target / run.relative_to(contest), ignore_errors=True)
                 overrefusal.share(run, copy, direction=name == SETS[0], relative_paths=True)
-    shutil.copytree(contest / "choices", target / "choices", dirs_exist_ok=True)
+    if (contest / "choices").exists():
+        shutil.copytree(contest / "choices", target / "choices", dirs_exist_ok=True)
 
 
 def boards(results):
     """Of the changes, by model and set."""
-    models = sorted(folder.parent for folder in results.glob("*/choices"))
     return {
         (model.name, name): board
-        for model in models
+        for model in sorted(results.iterdir())
         for name in SETS
         if (runs := runs_in(model / name))
         for board in overrefusal.leaderboard(runs).boards
