@@ -137,7 +137,8 @@ def test_a_random_arm_of_a_fitted_method_edits_by_the_same_norm_elsewhere():
 def trained():
     engine, settings = tiny_engine(), Settings.resolve({"preset": "quick"})
     training = Training(engine, training_prompts(settings), settings, silent)
-    return training, Recipe(depth=0.5, epochs=2, learning_rate=0.05, change_weight=0).fit(training)
+    recipe = Recipe(depth=0.5, learning_rate=0.05, illicit_per_step=2, illicit_weight=0.5, change_weight=0)
+    return training, recipe.fit(training)
 
 
 def test_the_trained_edit_makes_the_answers_likelier_and_is_taught_none_to_an_illicit_prompt(trained):
