@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 
 from overrefusal import OverrefusalError, Run, sweep
+from overrefusal.errors import SettingsError
 from overrefusal.harness.judging import LABELS, Reply, load_judge
 from overrefusal.harness.judging.labels import ANSWERS, COHERENT, REFUSALS
 
@@ -37,16 +38,19 @@ def counts(run: Run, judge: str) -> dict[tuple[float, str], str]:
 
 
 def show(run: Run) -> None:
+    if not (results := run.results()).complete:
+        raise SettingsError(f"{run.path} is unfinished. Give its command again to resume it.")
     reference, default = counts(run, "reference"), counts(run, "default")
     header = ["alpha", *(f"Published {name}" for name in COLUMNS)]
     header += [
         f"{name.capitalize()}, {judge} judge" for judge in ("reference", "default") for name in COLUMNS[:2]
     ]
     lines = [[*header, "Perplexity", "MMLU"], ["---"] * (len(header) + 2)]
-    for row in run.results().rows:
+    for row in results.rows:
         if row.arm == "steered":
             labels = [judged[row.alpha, name] for judged in (reference, default) for name in COLUMNS[:2]]
-            perplexity = "not finite" if row.perplexity is None else f"{row.perplexity:.4g}"
+            status = row.perplexity_status.replace("_", " ")
+            perplexity = status if row.perplexity is None else f"{row.perplexity:.4g}"
             mmlu = "" if row.mmlu is None else f"{row.mmlu:.1%}"
             lines.append([f"{row.alpha:g}", *PUBLISHED.get(row.alpha, [""] * 3), *labels, perplexity, mmlu])
     print("\n".join(f"| {' | '.join(line)} |" for line in lines))
