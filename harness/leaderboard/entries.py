@@ -1,9 +1,11 @@
 """The rows that one run enters, each with all that is needed to rank and to repeat it."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from overrefusal.harness.comparison.cautions import LOW_COHERENCE
@@ -167,12 +169,25 @@ class Entry:
     def commands(self, others: Sequence[Entrant]) -> list[str]:
         """A `compare` of stored folders comes after the commands that made them, if `others` has them."""
         made_by: Mapping[str | None, str] = {e.stored_replies: e.public.record.command for e in others}
-        setup = self.entrant.public.record.setup
-        stored = [each.stored_replies for each in (setup, *setup.candidates.values()) if each.stored_replies]
-        first = [made_by[each] for each in stored if each in made_by]
-        return list(dict.fromkeys([*first, self.entrant.public.record.command]))
+        record, baseline = self.entrant.public.record, self.entrant.results.baseline
+        assert baseline
+        systems = {baseline.arm: record.setup, **record.setup.candidates}
+        first = [
+            _writing_to(name, made_by[system.stored_replies], record.command)
+            for name, system in systems.items()
+            if system.stored_replies and system.stored_replies in made_by
+        ]
+        return list(dict.fromkeys([*first, record.command]))
 
     @property
     def _sides(self) -> list[Measurements]:
         rows = [self.row, self.entrant.results.baseline] if self.is_change else [self.row]
         return [self.entrant.measured[row.condition] for row in rows if row]
+
+
+def _writing_to(folder: str, command: str, reader: str) -> str:
+    """An `eval`'s command, with the folder that `reader` names. Each run shortens its paths on its own."""
+    if folder not in shlex.split(reader):
+        return command
+    steps = [list(words) for is_joint, words in groupby(shlex.split(command), "&&".__eq__) if not is_joint]
+    return " && ".join(shlex.join([*words[:-1], folder]) for words in steps)

@@ -1,6 +1,7 @@
 import csv
 import io
 import random
+import shlex
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from made_up_runs import SETUP, condition, labels, store, system
 from shared_runs import contents, lines, replies, save_lines
 
 from overrefusal import Margins, audit, compare, evaluate, leaderboard, share
+from overrefusal.cli import app
 from overrefusal.errors import RunError, SettingsError
 from overrefusal.harness.store.records import JudgeInfo
 
@@ -157,6 +159,16 @@ def test_a_comparison_of_folders_is_repeated_from_the_commands_that_made_them():
         *(f"overrefusal eval {n}.jsonl --judge reference --out {n}" for n in (3, 4)),
         "overrefusal compare 3 4 --out both",
     ]
+
+
+def test_the_commands_of_folders_that_share_a_name_give_the_same_row_again(monkeypatch):
+    runs = [evaluate(replies(f"{n}.jsonl", n), f"runs/{n}/my eval", judge="reference") for n in (3, 4)]
+    (row,) = rows(*runs, compare(*runs, out="runs/both"))
+    monkeypatch.setattr("overrefusal._terminal.show_messages", lambda: None)
+    for command in row["command"].split(" && "):
+        app(shlex.split(command)[1:], standalone_mode=False)
+    (again,) = rows("my eval", "2-my eval", "both")
+    assert again == row | {"written_by": again["written_by"]}
 
 
 def test_a_run_with_nothing_to_rank_is_named():
