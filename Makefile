@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup test lint demo
+.PHONY: setup test test-cuda lint demo
 
 setup: .venv/installed
 
@@ -16,8 +16,12 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The suite compares exact values, so it must not get a card's bfloat16.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-cuda: setup
+	$(BIN)/pytest tests/test_cuda.py
 
 demo: setup
 	$(BIN)/overrefusal sweep ibm-granite/granite-4.0-350m --preset quick --out runs/demo
